@@ -1,0 +1,199 @@
+//! The one interface of every back end. Its methods validate; the sealed trait beneath it computes.
+
+use bytemuck::Pod;
+
+use crate::{
+    Need, Result, View, ViewMut, Workspace,
+    error::require,
+    mxfp4::Tensors,
+    ops::{self, plans::*},
+    view::RawView,
+    workspace::Scratch,
+};
+
+/// Bytes on the host that a back end may keep.
+pub(crate) type HostBytes = Box<dyn AsRef<[u8]> + Send + Sync>;
+
+/// What a back end implements.
+///
+/// # Safety
+/// The unsafe methods take addresses that are valid for the access they describe, and plans that passed validation
+/// on views that are still borrowed, with scratch of the size that [`Kernels::scratch_bytes`] asked for.
+#[allow(clippy::missing_safety_doc, reason = "the methods share the contract above")]
+pub trait Kernels: Sized + Send + Sync + 'static {
+    type Memory: Send + Sync;
+    type Graph: Send;
+
+    /// Zeroed memory, and its address.
+    fn allocate(&self, bytes: usize) -> Result<(Self::Memory, usize)>;
+    /// Read-only memory with the contents of `host`, which must have `bytes` bytes.
+    fn adopt(&self, host: HostBytes, bytes: usize) -> Result<(Self::Memory, usize)>;
+    fn pack(&self, tensors: Tensors) -> Result<(Self::Memory, usize)>;
+    fn packed_bytes(shape: [usize; 3]) -> usize;
+    fn scratch_bytes(&self, need: Need) -> usize;
+
+    unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()>;
+    unsafe fn write_bytes(&self, from: &[u8], to: usize) -> Result<()>;
+    unsafe fn read_bytes(&self, from: usize, to: &mut [u8]) -> Result<()>;
+    unsafe fn copy_bytes(&self, from: usize, to: usize, bytes: usize) -> Result<()>;
+    unsafe fn run_step(&self, graph: &mut Option<Self::Graph>, step: impl FnOnce() -> Result<()> + Send) -> Result<()>;
+
+    unsafe fn run_attention(&self, plan: &AttentionPlan, scratch: Scratch) -> Result<()>;
+    unsafe fn run_merge(&self, plan: &MergePlan) -> Result<()>;
+    unsafe fn run_cache_write(&self, plan: &CacheWritePlan) -> Result<()>;
+    unsafe fn run_product(&self, plan: &ProductPlan, ids: Option<RawView>, scratch: Scratch) -> Result<()>;
+    unsafe fn run_moe(&self, plan: &MoePlan, scratch: Scratch) -> Result<()>;
+    unsafe fn run_softmax(&self, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()>;
+    unsafe fn run_top_k(&self, plan: &TopKPlan) -> Result<()>;
+    unsafe fn run_sample(&self, plan: &SamplePlan) -> Result<()>;
+    unsafe fn run_rows(&self, plan: &RowsPlan) -> Result<()>;
+}
+
+/// The adopted bytes, if there are as many as their shape needs.
+pub(crate) fn sized(host: &HostBytes, want: usize) -> Result<&[u8]> {
+    let bytes = (**host).as_ref();
+    require!("weights", bytes.len() == want, "there are {} bytes, but the shape and dtype need {want}", bytes.len());
+    Ok(bytes)
+}
+
+/// A step that [`Backend::replay`] has recorded, or will record on its first call.
+pub struct Recording<B: Backend>(Option<B::Graph>);
+
+impl<B: Backend> Default for Recording<B> {
+    fn default() -> Self {
+        Self(None)
+    }
+}
+
+fn transferable(op: &'static str, view: &RawView, other_bytes: usize) -> Result<()> {
+    require!(op, view.is_contiguous(), "the view of shape {:?} is not contiguous", view.shape());
+    require!(op, view.bytes() == other_bytes, "the two sides have {} and {other_bytes} bytes", view.bytes());
+    Ok(())
+}
+
+/// A device that runs the ops. Each op's contract is on its struct in [`ops`].
+///
+/// Ops run in the order of their calls. They neither allocate nor wait for the device, though the first use of one
+/// may compile a kernel. This trait is sealed.
+pub trait Backend: Kernels {
+    /// The back end's name: `cpu` or `cuda`.
+    fn name(&self) -> &'static str;
+
+    /// The hardware, in words.
+    fn device(&self) -> String;
+
+    /// Bytes that can still be allocated, where the back end can tell.
+    fn free_memory(&self) -> Option<usize>;
+
+    /// Waits for every op so far.
+    fn synchronize(&self) -> Result<()>;
+
+    /// Copies the bytes of `from` into a contiguous view of the same size.
+    fn write<T: Pod>(&self, from: &[T], to: ViewMut<Self>) -> Result<()> {
+        transferable("write", &to.raw, size_of_val(from))?;
+        // SAFETY: the view is exclusive, and as long as the slice.
+        unsafe { self.write_bytes(bytemuck::cast_slice(from), to.raw.address) }
+    }
+
+    /// Waits for every op so far, and copies the bytes of a contiguous view into a slice of the same size.
+    fn read<T: Pod>(&self, from: View<Self>, to: &mut [T]) -> Result<()> {
+        transferable("read", &from.raw, size_of_val(to))?;
+        // SAFETY: the view is borrowed, and as long as the slice.
+        unsafe { self.read_bytes(from.raw.address, bytemuck::cast_slice_mut(to)) }
+    }
+
+    /// Copies the bytes of one contiguous view into another of the same size.
+    fn copy(&self, from: View<Self>, to: ViewMut<Self>) -> Result<()> {
+        transferable("copy", &from.raw, to.raw.bytes())?;
+        transferable("copy", &to.raw, from.raw.bytes())?;
+        // SAFETY: both views are borrowed and equally long, and the exclusive one cannot overlap the other.
+        unsafe { self.copy_bytes(from.raw.address, to.raw.address, to.raw.bytes()) }
+    }
+
+    /// Runs a step of ops as one unit. CUDA captures `step` in a graph on the first call and launches that graph
+    /// ever after; the CPU calls `step` each time.
+    ///
+    /// # Safety
+    /// With one `recording`, `step` must always issue the same ops on the same memory, and nothing but ops. That
+    /// memory must be alive and borrowed as the ops borrow it, on every call. Its contents may change. No other
+    /// thread may use the back end during the first call.
+    unsafe fn replay(&self, recording: &mut Recording<Self>, step: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        // SAFETY: the caller keeps alive whatever the graph refers to.
+        unsafe { self.run_step(&mut recording.0, step) }
+    }
+
+    /// Runs [`ops::Attention`].
+    fn attention(&self, op: ops::Attention<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        let Some(plan) = op.plan()? else { return Ok(()) };
+        let scratch = workspace.lend("attention", self, op.need())?;
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        unsafe { self.run_attention(&plan, scratch) }
+    }
+
+    /// Runs [`ops::MergeAttention`].
+    fn merge_attention(&self, op: ops::MergeAttention<Self>) -> Result<()> {
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        op.plan()?.map_or(Ok(()), |plan| unsafe { self.run_merge(&plan) })
+    }
+
+    /// Runs [`ops::WriteCache`].
+    fn write_cache(&self, op: ops::WriteCache<Self>) -> Result<()> {
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        op.plan()?.map_or(Ok(()), |plan| unsafe { self.run_cache_write(&plan) })
+    }
+
+    /// Applies an [`ops::Rotation`] in place to `x`, of shape `[tokens, heads, head_dim]`.
+    fn rotate(&self, x: ViewMut<Self>, rotation: ops::Rotation<Self>) -> Result<()> {
+        // SAFETY: the plan is validated, and the arguments still borrow its views.
+        rotation.plan_alone(&x.raw)?.map_or(Ok(()), |plan| unsafe { self.run_cache_write(&plan) })
+    }
+
+    /// Runs [`ops::Product`].
+    fn product(&self, op: ops::Product<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        let Some((plan, ids)) = op.plan()? else { return Ok(()) };
+        let scratch = workspace.lend("product", self, op.need())?;
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        unsafe { self.run_product(&plan, ids, scratch) }
+    }
+
+    /// Runs [`ops::Moe`].
+    fn moe(&self, op: ops::Moe<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        let Some(plan) = op.plan()? else { return Ok(()) };
+        let scratch = workspace.lend("moe", self, op.need())?;
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        unsafe { self.run_moe(&plan, scratch) }
+    }
+
+    /// Runs [`ops::Softmax`].
+    fn softmax(&self, op: ops::Softmax<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        // SAFETY: the plans are validated, and `op` still borrows their views.
+        op.for_each_plan(|plan| unsafe { self.run_softmax(plan, &mut workspace.lend("softmax", self, op.need())?) })
+    }
+
+    /// Runs [`ops::TopK`].
+    fn top_k(&self, op: ops::TopK<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        workspace.lend("top_k", self, op.need())?;
+        // SAFETY: the plans are validated, and `op` still borrows their views.
+        op.for_each_plan(|plan| unsafe { self.run_top_k(plan) })
+    }
+
+    /// Runs [`ops::Sample`].
+    fn sample(&self, op: ops::Sample<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
+        let Some(plan) = op.plan()? else { return Ok(()) };
+        workspace.lend("sample", self, op.need())?;
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        unsafe { self.run_sample(&plan) }
+    }
+
+    /// Runs [`ops::Embedding`].
+    fn embedding(&self, op: ops::Embedding<Self>) -> Result<()> {
+        // SAFETY: the plan is validated, and `op` still borrows its views.
+        op.plan()?.map_or(Ok(()), |plan| unsafe { self.run_rows(&plan) })
+    }
+
+    /// Applies an [`ops::RmsNorm`] to each row of `x`, of shape `[tokens, width]`.
+    fn rms_norm(&self, x: View<Self>, norm: ops::RmsNorm<Self>, out: ViewMut<Self>) -> Result<()> {
+        // SAFETY: the plan is validated, and the arguments still borrow its views.
+        norm.plan_alone(&x.raw, &out.raw)?.map_or(Ok(()), |plan| unsafe { self.run_rows(&plan) })
+    }
+}

@@ -1,0 +1,43 @@
+// Copies from global to shared memory that run behind the thread that asks for them.
+#pragma once
+#include "common.cuh"
+
+extern __shared__ __align__(16) char shared_memory[];
+
+INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
+
+// Copies the first `valid` of BYTES bytes, and fills the rest with zeros. Both addresses are aligned to BYTES. Below
+// 4 bytes there is no such instruction, so the copy is an ordinary one.
+template <int BYTES>
+INLINE void copy_async(char* to, const void* from, int valid = BYTES) {
+  if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid)
+                 : "memory");
+  } else if constexpr (BYTES >= 4) {
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid), "n"(BYTES)
+                 : "memory");
+  } else if constexpr (BYTES == 2) {
+    *reinterpret_cast<u16*>(to) = valid ? *static_cast<const u16*>(from) : 0;
+  } else {
+    *to = valid ? *static_cast<const char*>(from) : 0;
+  }
+}
+
+// Closes a group of this thread's copies.
+INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
+
+// Waits until no more than PENDING of this thread's groups are unfinished.
+template <int PENDING>
+INLINE void await_copies() {
+  asm volatile("cp.async.wait_group %0;" ::"n"(PENDING) : "memory");
+}
+
+// Rows of BYTES bytes in shared memory, laid out so that the same 16 bytes of 8 rows lie in different banks: swizzled
+// if the rows are whole lines of 128 bytes, and padded if not. BYTES is a multiple of 32.
+template <int BYTES>
+struct SharedRows {
+  static constexpr bool SWIZZLED = BYTES % 128 == 0;
+  static constexpr int STRIDE = SWIZZLED ? BYTES : BYTES + 16;
+
+  static INLINE int offset(int row, int byte) { return row * STRIDE + (SWIZZLED ? byte ^ row % 8 * 16 : byte); }
+};

@@ -1,0 +1,189 @@
+// Attention for sequences with few queries.
+//
+// A unit is up to ROWS rows of one sequence and KV head. Every block lays all units end to end, weighed by their tiles
+// of keys, and takes an equal share of that line. So the work follows the lengths on the device, and a long sequence
+// spreads over as many blocks as its length calls for. Within a block, warps take turns at a unit's tiles, each through
+// its own ring of copies, and merge in shared memory. A unit that spans blocks is merged by the last of them to finish.
+#include "attention_rows.cuh"
+
+constexpr int THREADS = 32 * WARPS;
+
+// The state of a unit's rows over some of its keys.
+struct Partial {
+  // The padding keeps a warp's stores in different banks.
+  float values[ROWS][round_up(DIM, 32) + 4 * WarpRows<ROWS>::RUN];
+  float2 max_and_sum[ROWS];
+};
+static_assert(sizeof(Partial) == PARTIAL_BYTES && WARP_BYTES >= PARTIAL_BYTES && WARP_BYTES >= STAGES * TILE_BYTES);
+
+// Four values of one row, on their way through a merge.
+struct Quad {
+  float4 values = {};
+  float max = LOWEST, sum = 0;
+
+  // Takes in part(0) to part(count - 1), reading BATCH of them at a time.
+  template <int BATCH, class Part>
+  INLINE void merge(int row, int dimension, int count, Part part) {
+    for (int first = 0; first < count; first += BATCH) {
+      Quad parts[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        if (first + i >= count) continue;
+        const Partial& partial = part(first + i);
+        float2 stats = partial.max_and_sum[row];
+        parts[i] = {*reinterpret_cast<const float4*>(&partial.values[row][dimension]), stats.x, stats.y};
+      }
+      Quad merged{.max = max};
+      UNROLL for (const Quad& part : parts) merged.max = fmaxf(merged.max, part.max);
+      merged.add(*this);
+      UNROLL for (const Quad& part : parts) merged.add(part);
+      *this = merged;
+    }
+  }
+
+  INLINE void add(const Quad& part) {
+    float weight = fast_exp2(part.max - max);
+    values.x += weight * part.values.x, values.y += weight * part.values.y;
+    values.z += weight * part.values.z, values.w += weight * part.values.w;
+    sum += weight * part.sum;
+  }
+
+  INLINE void write(const Args& args, const Destination& destination, int dimension) const {
+    float factor = destination.factor(args, max, sum, dimension == 0), four[] = {values.x, values.y, values.z, values.w};
+    destination.write<4>(args, dimension, [&](int i) { return four[i] * factor; });
+  }
+};
+
+// Calls use(row, dimension) for each quad of some rows, across the block.
+template <class Use>
+INLINE void for_each_quad(int rows, Use use) {
+  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS) use(i / (DIM / 4), i % (DIM / 4) * 4);
+}
+
+// A sequence's place on the line.
+struct Units {
+  Sequence sequence;
+  Keys keys = {};
+  int count = 0, tiles, weight;
+
+  INLINE Units(const Args& args, int index) : sequence(args, index) {
+    if (sequence.queries > 0 && sequence.queries <= args.most_queries) {
+      count = args.kv_heads * ceil_div(sequence.queries * RATIO, ROWS);
+      keys = sequence.visible(args, 0, sequence.queries);
+    }
+    tiles = TileSource{.keys = keys}.tiles();
+    // Whole multiples of the splits make equal sequences divide exactly at the edges of blocks.
+    weight = round_up(max(tiles + args.unit_cost, 1), args.splits);
+  }
+
+  INLINE int size() const { return count * weight; }
+};
+
+// Leaves each warp's state over its turns of the tiles [begin, end) at the start of its own shared memory.
+INLINE void attend(const Args& args, const Units& units, int kv_head, int first_row, int begin, int end) {
+  char* ring = shared_memory + warp() * WARP_BYTES;
+  TileSource source{units.sequence.index, kv_head, units.keys};
+  int first = begin + warp(), pages[STAGES + 1];
+  UNROLL for (int i = 0; i <= STAGES; i++) pages[i] = source.page(args, first + i * WARPS);
+  WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
+  UNROLL for (int i = 0; i < STAGES; i++) {
+    if (first + i * WARPS < end) source.copy(args, ring + i * TILE_BYTES, first + i * WARPS, pages[i]);
+    commit_copies();
+  }
+  int page = pages[STAGES], stage = 0;
+  _Pragma("unroll 1") for (int tile = first; tile < end; tile += WARPS) {
+    int ahead = tile + STAGES * WARPS, next_page = source.page(args, ahead + WARPS);
+    await_copies<STAGES - 1>();
+    __syncwarp();
+    rows.attend<1>(args, ring + stage * TILE_BYTES, source.first_key() + tile * TILE_KEYS);
+    __syncwarp();
+    if (ahead < end) source.copy(args, ring + stage * TILE_BYTES, ahead, page);
+    commit_copies();
+    page = next_page, stage = stage + 1 == STAGES ? 0 : stage + 1;
+  }
+
+  Partial& partial = *reinterpret_cast<Partial*>(ring);
+  bool broken = units.sequence.overlong || source.met_bad_page;
+  broken = __any_sync(ALL_LANES, broken);
+  UNROLL for (int own = 0; own < rows.OWN; own++) {
+    float sum = warp_sum<4>(rows.sum[own]);
+    if (lane() % 4 == 0) partial.max_and_sum[rows.row(own)] = {rows.max[own], broken ? NAN : sum};
+    rows.for_each_run(own, [&](int dimension, auto value) {
+      Vector<float, WarpRows<ROWS>::RUN>::of(value).store(&partial.values[rows.row(own)][dimension]);
+    });
+  }
+}
+
+// Counts this block in, and tells whether it is the last of `blocks`. If so, it sees what the others wrote.
+INLINE bool arrives_last(u32* arrivals, int blocks) {
+  __syncthreads();
+  u32 earlier = 0;
+  if (threadIdx.x == 0) {
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals), "r"(blocks - 1) : "memory");
+  }
+  return __syncthreads_or(earlier == blocks - 1);
+}
+
+// Does this block's share of the unit that starts at `place` on the line.
+INLINE void run_unit(const Args& args, const Units& units, int unit, int place, int share) {
+  int offset = blockIdx.x * share - place, first_block = blockIdx.x, blocks = 1;
+  int begin = max(offset, 0), end = min(offset + share, units.tiles);
+  if (units.tiles <= args.unsplit) {
+    if (offset > 0) return;
+    end = units.tiles;
+  } else if (begin >= end) {
+    return;
+  } else if (begin > 0 || end < units.tiles) {
+    first_block = u32(place) / share, blocks = u32(place + units.tiles - 1) / share - first_block + 1;
+  }
+  int row_tile = unit < args.kv_heads ? 0 : u32(unit) / args.kv_heads, kv_head = unit - row_tile * args.kv_heads;
+  int first_row = row_tile * ROWS, rows = min(ROWS, units.sequence.queries * RATIO - first_row);
+  attend(args, units, kv_head, first_row, begin, end);
+  __syncthreads();
+
+  // A block has at most two split units: one that it starts, and one that it joins.
+  auto partial_of = [&](int block) -> Partial& { return reinterpret_cast<Partial*>(args.partials)[2 * block + (block == first_block)]; };
+  auto destination = [&](int row) { return Destination(args, units.sequence, kv_head, first_row + row); };
+  for_each_quad(rows, [&](int row, int dimension) {
+    Quad quad;
+    quad.merge<WARPS>(row, dimension, WARPS, [](int i) -> Partial& { return *reinterpret_cast<Partial*>(shared_memory + i * WARP_BYTES); });
+    if (blocks == 1) return quad.write(args, destination(row), dimension);
+    *reinterpret_cast<float4*>(&partial_of(blockIdx.x).values[row][dimension]) = quad.values;
+    if (dimension == 0) partial_of(blockIdx.x).max_and_sum[row] = {quad.max, quad.sum};
+  });
+  if (blocks == 1) return __syncthreads();
+  if (!arrives_last(args.arrivals + first_block, blocks)) return;
+  for_each_quad(rows, [&](int row, int dimension) {
+    Destination to = destination(row);
+    Quad quad;
+    quad.merge<MERGE_BATCH>(row, dimension, blocks, [&](int i) -> Partial& { return partial_of(first_block + i); });
+    quad.write(args, to, dimension);
+  });
+}
+
+// The tokens of no sequence see no key.
+INLINE void write_padding(const Args& args) {
+  int first = clamp(args.query_offsets(0), 0, args.tokens), end = clamp(args.query_offsets(args.sequences), first, args.tokens);
+  for (int i = blockIdx.x; i < args.tokens - (end - first); i += gridDim.x) {
+    int token = i < first ? i : i + (end - first);
+    for_each_quad(args.kv_heads * RATIO, [&](int head, int dimension) { Quad().write(args, Destination(args, token, head), dimension); });
+  }
+}
+
+KERNEL(attention_decode, THREADS, BLOCKS_PER_SM) {
+  await_inputs();
+  auto size_of = [&](int sequence) { return Units(args, sequence).size(); };
+  int total = 0;
+  _Pragma("unroll 2") for (int sequence = lane(); sequence < args.sequences; sequence += 32) total += size_of(sequence);
+  int share = ceil_div(__reduce_add_sync(ALL_LANES, total), gridDim.x), begin = blockIdx.x * share, place = 0;
+
+  int sequence = args.sequences == 1 ? 0 : find_sequence(args, begin, place, size_of);
+  for (; sequence < args.sequences && place < begin + share; sequence++) {
+    Units units(args, sequence);
+    int unit = u32(max(begin - place, 0)) / units.weight;
+    for (; unit < units.count && place + unit * units.weight < begin + share; unit++) {
+      run_unit(args, units, unit, place + unit * units.weight, share);
+    }
+    place += units.size();
+  }
+  if (args.query_offsets) write_padding(args);
+}

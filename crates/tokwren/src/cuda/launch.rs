@@ -1,0 +1,146 @@
+//! How a launcher describes a kernel and its arguments.
+
+use std::fmt;
+
+use super::{Cuda, driver::Grid, jit};
+use crate::{DType, Result, error::require, view::RawView};
+
+/// The value of a compile-time constant.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub(super) enum Constant {
+    Number(usize),
+    Type(DType),
+}
+
+impl From<usize> for Constant {
+    fn from(number: usize) -> Self {
+        Self::Number(number)
+    }
+}
+
+impl From<bool> for Constant {
+    fn from(flag: bool) -> Self {
+        Self::Number(flag.into())
+    }
+}
+
+impl From<DType> for Constant {
+    fn from(dtype: DType) -> Self {
+        Self::Type(dtype)
+    }
+}
+
+/// The element type of an optional argument.
+impl From<Option<RawView>> for Constant {
+    fn from(view: Option<RawView>) -> Self {
+        Self::Type(view.map_or(DType::BF16, |view| view.dtype))
+    }
+}
+
+impl fmt::Display for Constant {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Number(number) => number.fmt(f),
+            Self::Type(dtype) => dtype.fmt(f),
+        }
+    }
+}
+
+/// The kernel `name` in `name.cu`, with its constants.
+#[derive(Clone, PartialEq, Eq, Hash)]
+pub(super) struct Kernel {
+    pub name: &'static str,
+    pub constants: Vec<(&'static str, Constant)>,
+}
+
+impl fmt::Display for Kernel {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str(self.name)?;
+        self.constants.iter().try_for_each(|(name, value)| write!(f, " {name}={value}"))
+    }
+}
+
+/// A list of constants, as `NAME: value`, after any that are shared.
+macro_rules! constants {
+    ($(..$shared:expr,)? $($name:ident: $value:expr),+ $(,)?) => {{
+        let own = [$((stringify!($name), $crate::cuda::launch::Constant::from($value))),+];
+        [$(&$shared[..],)? &own[..]].concat()
+    }};
+}
+pub(super) use constants;
+
+/// `Tensor<T, N>` of `common.cuh`.
+#[derive(Clone, Copy)]
+#[repr(C)]
+pub(super) struct Tensor<const N: usize = 1> {
+    pub address: usize,
+    pub strides: [usize; N],
+}
+
+impl<const N: usize> From<RawView> for Tensor<N> {
+    fn from(view: RawView) -> Self {
+        Self { address: view.address, strides: std::array::from_fn(|axis| view.strides[axis]) }
+    }
+}
+
+impl<const N: usize> From<Option<RawView>> for Tensor<N> {
+    fn from(view: Option<RawView>) -> Self {
+        view.map_or(Self { address: 0, strides: [0; N] }, Self::from)
+    }
+}
+
+impl RawView {
+    /// The largest power of two, up to 16, that divides the address of every row.
+    pub(super) fn row_alignment(&self) -> usize {
+        let outer = &self.strides[..self.shape().len() - 1];
+        1 << outer.iter().fold(self.address | 16, |bits, stride| bits | (stride * self.dtype.size())).trailing_zeros()
+    }
+
+    /// The most values, within 16 bytes, that can move as one vector all along every row.
+    pub(super) fn vector_width(&self) -> usize {
+        let length = self.shape()[self.shape().len() - 1];
+        1 << ((self.row_alignment() / self.dtype.size()) | length).trailing_zeros()
+    }
+}
+
+impl Grid {
+    pub fn new(blocks: usize, threads: usize) -> Self {
+        Self { blocks: [blocks, 1], threads, shared_bytes: 0, cluster: 1 }
+    }
+
+    /// A warp for each head of each token.
+    pub fn warp_per_head(tokens: usize, heads: usize) -> Self {
+        const WARPS: usize = 4;
+        Self { blocks: [tokens, heads.div_ceil(WARPS)], ..Self::new(0, 32 * WARPS) }
+    }
+}
+
+impl Cuda {
+    /// Launches a kernel, compiling it first if it is new.
+    ///
+    /// # Safety
+    /// `args` must mirror the kernel's `Args`, and be valid for what the kernel does with these constants and grid.
+    pub(super) unsafe fn launch<A>(
+        &self,
+        name: &'static str,
+        mut constants: Vec<(&'static str, Constant)>,
+        grid: Grid,
+        args: &A,
+    ) -> Result<()> {
+        let (blocks, most) = (grid.blocks[0], i32::MAX as usize);
+        require!(name, blocks <= most, "the call needs {blocks} blocks, and the limit is {most}");
+        constants.push(("ARGS_BYTES", size_of::<A>().into()));
+        let (kernel, device) = (Kernel { name, constants }, &self.device);
+        let mut functions = self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        if !functions.contains_key(&kernel) {
+            let image = jit::image(self.nvrtc, device, &kernel)?;
+            let function =
+                self.on_stream(|stream| stream.load(&image, name, device.shared_bytes, grid.cluster > 1).map(Some))?;
+            functions.insert(kernel.clone(), function);
+        }
+        // SAFETY: as the caller promises.
+        functions[&kernel]
+            .as_ref()
+            .map_or(Ok(()), |function| unsafe { function.launch(grid, device.has_dependent_launch(), args) })
+    }
+}

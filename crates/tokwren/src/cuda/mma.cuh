@@ -1,0 +1,52 @@
+// Tensor-core products of a warp. In every fragment, lane 4g + t holds part of row or column g.
+#pragma once
+#include "async.cuh"
+
+// Four 8 x 8 matrices of 16-bit values. Lane 8m + r gives the address of row r of matrix m.
+INLINE void load_matrices(u32 (&m)[4], const char* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+INLINE void load_matrices_transposed(u32 (&m)[4], const char* row) {
+  asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
+               : "=r"(m[0]), "=r"(m[1]), "=r"(m[2]), "=r"(m[3])
+               : "r"(shared_address(row))
+               : "memory");
+}
+
+#define MMA(shape_and_types)                                                                                      \
+  asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                           \
+      : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
+
+INLINE void mma_tf32(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k8.row.col.f32.tf32.tf32.f32"); }
+
+// c (16 x 8) += a (16 x k) * b (k x 8), where a row of a is 32 bytes. The lane's c is rows g and g + 8, columns 2t and
+// 2t + 1. f32 operands are split into two tf32 parts each, which keeps 21 bits of their product.
+template <class T>
+INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
+  if constexpr (same<T, bf16>) {
+    MMA("m16n8k16.row.col.f32.bf16.bf16.f32");
+  } else if constexpr (same<T, f16>) {
+    MMA("m16n8k16.row.col.f32.f16.f16.f32");
+  } else {
+    auto high = [](u32 x) { return x & 0xffffe000; };
+    auto low = [&](u32 x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(high(x))); };
+    u32 a_high[] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])}, a_low[] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
+    // Tensor cores round their sums towards zero, which would add up over a long context.
+    float product[4] = {};
+    mma_tf32(product, a_low, high(b0), high(b1));
+    mma_tf32(product, a_high, low(b0), low(b1));
+    mma_tf32(product, a_high, high(b0), high(b1));
+    UNROLL for (int i = 0; i < 4; i++) c[i] += product[i];
+  }
+}
+
+INLINE u32 multiply_bf16_pairs(u32 a, u32 b) {
+  // sm_80 has no plain product. Adding -0 changes nothing.
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
+  return a;
+}

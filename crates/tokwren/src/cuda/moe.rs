@@ -1,0 +1,90 @@
+//! Launches an expert layer: route, two products through scratch, and `combine.cu`.
+
+use super::{
+    Cuda,
+    driver::Grid,
+    launch::{Tensor, constants},
+    product::{self, Regime},
+    route::{self, FUSED_TOKENS, Source},
+    top_k,
+};
+use crate::{
+    DType, Result,
+    ops::plans::{MoePlan, ProductPlan, RoutingPlan},
+    view::RawView,
+    workspace::Scratch,
+};
+
+#[repr(C)]
+struct Args {
+    results: usize,
+    ids: Tensor<2>,
+    weights: Tensor<2>,
+    out: Tensor,
+    hidden: u32,
+    experts: u32,
+    scale: f32,
+}
+
+pub(super) fn scratch_bytes(slots: usize, hidden: usize, intermediate: usize) -> usize {
+    let own = Scratch::room(&[1, 1, intermediate, hidden].map(|values| slots * values * 4));
+    own + route::scratch_bytes(slots)
+        + product::scratch_bytes(slots, hidden)
+        + product::scratch_bytes(slots, intermediate)
+}
+
+unsafe fn combine(cuda: &Cuda, plan: &MoePlan, down: &ProductPlan, ids: RawView, weights: RawView) -> Result<()> {
+    const THREADS: usize = 128;
+    let (hidden, width) = (down.weights.rows, down.out.vector_width().min(plan.out.vector_width()));
+    let args = Args {
+        results: down.out.address,
+        ids: ids.into(),
+        weights: weights.into(),
+        out: plan.out.into(),
+        hidden: hidden as u32,
+        experts: down.weights.experts as u32,
+        scale: plan.scale,
+    };
+    let constants = constants! {
+        Y: down.out.dtype,
+        Weight: weights.dtype,
+        Out: plan.out.dtype,
+        SLOTS: plan.slots,
+        WIDTH: width,
+        ACCUMULATE: plan.accumulate,
+        THREADS: THREADS,
+    };
+    let grid = Grid { blocks: [plan.tokens, hidden.div_ceil(width * THREADS)], ..Grid::new(0, THREADS) };
+    // SAFETY: the arguments are those of a validated plan, and its second product's results.
+    unsafe { cuda.launch("combine", constants, grid, &args) }
+}
+
+pub(super) unsafe fn run(cuda: &Cuda, plan: &MoePlan, mut scratch: Scratch) -> Result<()> {
+    let rounded = if plan.precision() == DType::BF16 { DType::BF16 } else { DType::F32 };
+    // Rounding each slot's result only pays where their traffic matters.
+    let results = if plan.tokens > FUSED_TOKENS { rounded } else { DType::F32 };
+    let products = plan.products([rounded, results], |bytes| scratch.take(bytes))?;
+    let regime = Regime::choose(&cuda.device, &products, true);
+    let router;
+    // SAFETY: every plan here comes from the validated one, and what they write is our scratch.
+    unsafe {
+        let (ids, weights, source) = match plan.routing {
+            RoutingPlan::Chosen { ids, weights } => (ids, weights, Source::Ids(ids, false)),
+            RoutingPlan::Logits { logits, .. } => {
+                router = plan.router(logits, |bytes| scratch.take(bytes))?;
+                let fused = plan.tokens <= FUSED_TOKENS;
+                if !fused {
+                    top_k::run(cuda, &router)?;
+                }
+                (
+                    router.ids,
+                    router.probabilities,
+                    if fused { Source::Router(&router) } else { Source::Ids(router.ids, false) },
+                )
+            }
+        };
+        let mut routed = route::run(cuda, &products[0], source, regime, &mut scratch)?;
+        products.iter().try_for_each(|product| product::run(cuda, product, regime, Some(&mut routed), &mut scratch))?;
+        combine(cuda, plan, &products[1], ids, weights)
+    }
+}

@@ -1,0 +1,97 @@
+//! NVRTC: finding the library, and compiling one program with it.
+
+use std::{
+    ffi::{CStr, CString},
+    path::PathBuf,
+    ptr,
+    sync::OnceLock,
+};
+
+use cudarc::nvrtc::sys::{self, nvrtcResult::NVRTC_SUCCESS};
+
+use crate::{Error, Result};
+
+/// The folder for compiled kernels and for a private copy of NVRTC.
+pub(super) fn cache_folder() -> Option<PathBuf> {
+    std::env::var_os("TOKWREN_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("tokwren")))
+}
+
+/// The proof that NVRTC is loaded.
+#[derive(Clone, Copy)]
+pub(super) struct Nvrtc {
+    pub version: (i32, i32),
+}
+
+impl Nvrtc {
+    /// Loads the copy in the cache folder if there is one, and the system's if not.
+    pub fn load() -> Result<Self> {
+        static PRIVATE_COPY: OnceLock<Vec<libloading::Library>> = OnceLock::new();
+        let folder = cache_folder().unwrap_or_default().join("nvrtc");
+        // SAFETY: these libraries are NVIDIA's, and no call is made unless one is there.
+        unsafe {
+            // Once they are loaded by path, a search by name finds them.
+            PRIVATE_COPY.get_or_init(|| {
+                let paths = ["libnvrtc-builtins.so.13.0", "libnvrtc.so.13"]
+                    .map(|name| folder.join("nvidia/cu13/lib").join(name));
+                paths.iter().filter_map(|path| libloading::Library::new(path).ok()).collect()
+            });
+            let mut version = (0, 0);
+            if sys::is_culib_present()
+                && sys::nvrtcVersion(&mut version.0, &mut version.1) == NVRTC_SUCCESS
+                && version.0 >= 12
+            {
+                return Ok(Self { version });
+            }
+        }
+        Err(Error::NoCompiler(format!(
+            "CUDA needs NVRTC 12 or later; install it with: pip install --target {folder:?} \"nvidia-cuda-nvrtc==13.0.*\""
+        )))
+    }
+
+    /// Compiles the first of `files`, which includes the others, to a cubin or to PTX. An error is the compiler's log.
+    pub fn compile(self, files: &[(&str, &str)], options: &[String], ptx: bool) -> Result<Vec<u8>, String> {
+        fn strings<'a>(texts: impl Iterator<Item = &'a str>) -> Result<Vec<CString>, String> {
+            texts.map(|text| CString::new(text).map_err(|error| error.to_string())).collect()
+        }
+        let pointers = |strings: &[CString]| strings.iter().map(|string| string.as_ptr()).collect::<Vec<_>>();
+        let (names, texts) = (strings(files.iter().map(|file| file.0))?, strings(files.iter().map(|file| file.1))?);
+        let options = strings(options.iter().map(String::as_str))?;
+        let (names, texts, options) = (pointers(&names), pointers(&texts), pointers(&options));
+
+        // SAFETY: every pointer is to a string that outlives the calls, and each output has the size asked for.
+        unsafe {
+            let (mut program, headers) = (ptr::null_mut(), files.len() as i32 - 1);
+            let created = sys::nvrtcCreateProgram(
+                &mut program,
+                texts[0],
+                names[0],
+                headers,
+                texts[1..].as_ptr(),
+                names[1..].as_ptr(),
+            );
+            if created != NVRTC_SUCCESS {
+                return Err(format!("{created:?}"));
+            }
+            let output = |size_of: unsafe fn(_, _) -> _, get: unsafe fn(_, _) -> _| {
+                let mut size = 0;
+                size_of(program, &raw mut size);
+                let mut bytes = vec![0u8; size];
+                get(program, bytes.as_mut_ptr().cast());
+                bytes
+            };
+            let result = match sys::nvrtcCompileProgram(program, options.len() as i32, options.as_ptr()) {
+                NVRTC_SUCCESS if ptx => Ok(output(sys::nvrtcGetPTXSize, sys::nvrtcGetPTX)),
+                NVRTC_SUCCESS => Ok(output(sys::nvrtcGetCUBINSize, sys::nvrtcGetCUBIN)),
+                failure => {
+                    let log = output(sys::nvrtcGetProgramLogSize, sys::nvrtcGetProgramLog);
+                    Err(format!(
+                        "{failure:?}\n{}",
+                        CStr::from_bytes_until_nul(&log).unwrap_or_default().to_string_lossy()
+                    ))
+                }
+            };
+            sys::nvrtcDestroyProgram(&mut program);
+            result
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! Packs MXFP4 weights into the tiles that `weights.cuh` reads.
+
+use rayon::prelude::*;
+
+use crate::{Result, mxfp4::Tensors};
+
+pub(super) const TILE_ROWS: usize = 16;
+pub(super) const TILE_COLUMNS: usize = 64;
+
+#[derive(Clone, Copy, bytemuck::Pod, bytemuck::Zeroable)]
+#[repr(C)]
+pub(super) struct Tile {
+    /// By pair of rows, lane within the four that share it, and step of 16 columns.
+    words: [[[u32; 4]; 4]; 8],
+    /// By pair of rows, block, and row of the pair.
+    scales: [[[u8; 2]; 2]; 8],
+}
+
+/// For each of an operand's four registers, where a byte's two codes go in the word.
+const SPREAD: [[u32; 256]; 4] = {
+    // The places of a code's bits, lowest first, in its half of the word.
+    const PLACES: [[u32; 4]; 4] = [[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [13, 10, 11, 14]];
+    let (mut table, mut i) = ([[0; 256]; 4], 0);
+    while i < 4 * 256 * 8 {
+        let (register, byte, bit) = (i / 2048, i / 8 % 256, i % 8);
+        table[register][byte] |= (byte as u32 >> bit & 1) << (PLACES[register][bit % 4] + 16 * (bit as u32 / 4));
+        i += 1;
+    }
+    table
+};
+
+pub(super) fn bytes([experts, rows, columns]: [usize; 3]) -> usize {
+    experts * rows.div_ceil(TILE_ROWS) * columns.div_ceil(TILE_COLUMNS) * size_of::<Tile>()
+}
+
+fn pack_row_of_tiles(tensors: Tensors, expert: usize, first_row: usize, tiles: &mut [Tile]) {
+    for pair in 0..TILE_ROWS / 2 {
+        for block in 0..2 * tiles.len() {
+            let [(even, even_scale), (odd, odd_scale)] =
+                [0, 1].map(|row| tensors.block(expert, first_row + 2 * pair + row, block));
+            let tile = &mut tiles[block / 2];
+            tile.scales[pair][block % 2] = [even_scale, odd_scale];
+            for (step, lane) in (0..8).map(|i| (i / 4, i % 4)) {
+                let bytes =
+                    [even[8 * step + lane], odd[8 * step + lane], even[8 * step + lane + 4], odd[8 * step + lane + 4]];
+                tile.words[pair][lane][block % 2 * 2 + step] =
+                    (0..4).fold(0, |word, i| word | SPREAD[i][usize::from(bytes[i])]);
+            }
+        }
+    }
+}
+
+/// Calls `take` with the offset and bytes of each piece of the packed weights, so that the host never holds them whole.
+pub(super) fn in_pieces(tensors: Tensors, mut take: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    const PIECE_BYTES: usize = 16 << 20;
+    let [experts, rows, columns] = tensors.shape;
+    let (row_tiles, column_tiles) = (rows.div_ceil(TILE_ROWS), columns.div_ceil(TILE_COLUMNS));
+    let (lines, line_bytes) = (experts * row_tiles, column_tiles * size_of::<Tile>());
+    let mut piece = Vec::new();
+    (0..lines).step_by(PIECE_BYTES / line_bytes).try_for_each(|first| {
+        piece.resize((lines - first).min(PIECE_BYTES / line_bytes) * column_tiles, bytemuck::Zeroable::zeroed());
+        piece.par_chunks_mut(column_tiles).zip(first..lines).for_each(|(tiles, line)| {
+            pack_row_of_tiles(tensors, line / row_tiles, line % row_tiles * TILE_ROWS, tiles);
+        });
+        take(first * line_bytes, bytemuck::cast_slice(&piece))
+    })
+}

@@ -1,0 +1,27 @@
+// Turns rows of activations into the operands that a product reads: normalised, rounded or split, aligned and padded.
+// A block takes one row.
+#include "product.cuh"
+
+KERNEL(product_prepare, THREADS) {
+  __shared__ float warp_squares[THREADS / 32];
+  await_inputs();
+  const X* row = args.x.at(blockIdx.x / args.inputs_per_token, blockIdx.x % args.inputs_per_token);
+  auto each = [&](auto use) {
+    _Pragma("unroll 2") for (int column = 8 * threadIdx.x; column < PADDED_COLUMNS; column += 8 * THREADS) {
+      Eight eight;
+      eight.load(args, row, column);
+      use(eight, column);
+    }
+  };
+  float factor = 1;
+  if constexpr (NORM) {
+    float squares = 0;
+    each([&](const Eight& eight, int) { squares += eight.squares(); });
+    squares = warp_sum(squares);
+    if (lane() == 0) warp_squares[threadIdx.x / 32] = squares;
+    __syncthreads();
+    factor = inverse_rms(args, warp_sum(lane() < THREADS / 32 ? warp_squares[lane()] : 0));
+  }
+  Operand* prepared = args.prepared + i64(blockIdx.x) * X_PARTS * PADDED_COLUMNS;
+  each([&](const Eight& eight, int column) { eight.store(prepared + column, PADDED_COLUMNS, factor); });
+}

@@ -1,0 +1,98 @@
+//! Launches the grouping of slots by expert.
+
+use super::{
+    Cuda,
+    driver::Grid,
+    launch::{Tensor, constants},
+    product::Regime,
+};
+use crate::{
+    Result,
+    ops::{
+        limits,
+        plans::{ProductPlan, TopKPlan},
+    },
+    view::RawView,
+    workspace::Scratch,
+};
+
+/// Up to this many tokens, the router's top-k is done by the block that groups them.
+pub(super) const FUSED_TOKENS: usize = 32;
+/// `sizeof(Group)` of `groups.cuh`. The count before the list takes as much.
+const GROUP_BYTES: usize = 16;
+
+#[repr(C)]
+struct Args {
+    logits: Tensor,
+    ids: Tensor<2>,
+    weights: Tensor<2>,
+    groups: usize,
+    slots: usize,
+    tokens: u32,
+    slots_per_token: u32,
+    group_size: u32,
+    list_strays: u32,
+}
+
+pub(super) enum Source<'a> {
+    /// Expert ids, and whether those out of range get groups too.
+    Ids(RawView, bool),
+    Router(&'a TopKPlan),
+}
+
+/// Where the groups are, on the device.
+pub(super) struct Routed {
+    pub groups: usize,
+    pub slots: usize,
+    pub most_groups: usize,
+    /// Another kernel has been launched since, so the next one starts with the groups complete.
+    pub settled: bool,
+}
+
+pub(super) fn scratch_bytes(slots: usize) -> usize {
+    Scratch::room(&[(slots + 1) * GROUP_BYTES, slots * 4])
+}
+
+pub(super) unsafe fn run(
+    cuda: &Cuda,
+    plan: &ProductPlan,
+    source: Source,
+    regime: Regime,
+    scratch: &mut Scratch,
+) -> Result<Routed> {
+    let (count, experts, group_size) = (plan.tokens() * plan.slots(), plan.weights.experts, regime.group_size());
+    let most_groups = count.min(count / group_size + experts + 1);
+    let routed = Routed {
+        groups: scratch.take((count + 1) * GROUP_BYTES),
+        slots: scratch.take(count * 4),
+        most_groups,
+        settled: false,
+    };
+    let (logits, ids, weights, list_strays) = match source {
+        Source::Ids(ids, list_strays) => (None, ids, None, list_strays),
+        Source::Router(router) => (Some(router.logits), router.ids, Some(router.probabilities), false),
+    };
+    let args = Args {
+        logits: logits.into(),
+        ids: ids.into(),
+        weights: weights.into(),
+        groups: routed.groups,
+        slots: routed.slots,
+        tokens: plan.tokens() as u32,
+        slots_per_token: plan.slots() as u32,
+        group_size: group_size as u32,
+        list_strays: list_strays.into(),
+    };
+    // Each warp has a count for every expert, within the 48 KB of static shared memory.
+    let warps: usize = match (plan.tokens(), experts) {
+        (..=4, _) => 4,
+        (..=256, ..=512) | (_, 257..=512) => 16,
+        (_, ..=256) => 32,
+        _ => 8,
+    };
+    let constants =
+        constants!(Logit: logits, EXPERTS: experts, WARPS: warps, FUSED_SLOTS: FUSED_TOKENS * limits::SLOTS);
+    // SAFETY: the arguments are those of a validated plan, and the scratch has a group and a place for each slot.
+    unsafe { cuda.launch("route", constants, Grid::new(1, 32 * warps), &args)? };
+    Ok(routed)
+}

@@ -1,0 +1,171 @@
+// Softmax over [outer, axis, inner], with every element held in a register between its one read and its one write.
+//
+// A team takes ACROSS vectors along the inner axis and the whole of the softmax axis: DOWN threads in each of `parts`
+// blocks, ITEMS vectors a thread. If the axis is the contiguous one, vectors run along it instead. A team is part of
+// a warp, a block or a cluster; small teams take REPEAT turns at once, to keep enough loads in flight. A team too large
+// for a cluster runs twice: once to leave its blocks' statistics in memory, and once to finish.
+#include "cluster.cuh"
+
+struct Args {
+  Tensor<const T, 2> x;
+  Tensor<T, 2> out;
+  float2* statistics;  // [team][part][column]
+  i64 inner, teams, teams_per_outer;
+  int length, padded, parts;
+};
+
+enum Pass { WHOLE, MEASURE, FINISH };
+using Item = Vector<T, WIDTH>;
+// The slices that one thread has a share of, and that one team takes.
+constexpr int SLICES = ALONG ? 1 : WIDTH, COLUMNS = ACROSS * SLICES;
+constexpr int TEAM = ACROSS * DOWN, TEAM_LANES = TEAM < 32 ? TEAM : 32;
+
+// The largest of some values, and the sum of their exponentials beside it.
+struct Stats {
+  float max = LOWEST, sum = 0;
+
+  template <int N, class F>
+  static INLINE Stats merge(F part) {
+    Stats parts[N], all;
+    UNROLL for (int i = 0; i < N; i++) parts[i] = part(i), all.max = fmaxf(all.max, parts[i].max);
+    UNROLL for (int i = 0; i < N; i++) all.sum += parts[i].sum * fast_exp(parts[i].max - all.max);
+    return all;
+  }
+};
+
+// One thread's share of its team's slices.
+struct Share {
+  Item items[ITEMS];
+  // An unaligned contiguous slice has fewer than WIDTH values before its first vector and after its last.
+  float edges[2] = {-INFINITY, -INFINITY};
+  const T* x;
+  T* out;
+  int first, count = 0, edge_places[2] = {-1, -1};
+  bool active;
+
+  INLINE void locate(const Args& args, i64 team, int part) {
+    i64 outer = ALONG || args.teams_per_outer == 1 ? team : team / args.teams_per_outer;
+    i64 column = ALONG ? 0 : ((team - outer * args.teams_per_outer) * ACROSS + threadIdx.x % ACROSS) * WIDTH;
+    int down = threadIdx.x % TEAM / ACROSS;
+    x = args.x.at(outer) + column, out = args.out.at(outer) + column;
+    first = part * DOWN * ITEMS + down, active = team < args.teams && column < args.inner;
+    if (active) count = args.length / (ALONG ? WIDTH : 1);
+    if (RAGGED && active) {
+      int head = min(int(-(u64(x) / sizeof(T)) % WIDTH), args.length);
+      count = (args.length - head) / WIDTH;
+      if (first < head) edge_places[0] = first;
+      if (int place = head + count * WIDTH + first; place < args.length) edge_places[1] = place;
+      skipped = head;
+    }
+  }
+
+  INLINE i64 offset(int i, i64 stride) const { return ALONG ? skipped + (first + i * DOWN) * WIDTH : (first + i * DOWN) * stride; }
+
+  INLINE void load(const Args& args) {
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      items[i] = Item::of([](int) { return -INFINITY; });
+      if (first + i * DOWN < count) items[i] = Item::load(x + offset(i, args.x.stride[1]));
+    }
+    UNROLL for (int i = 0; i < 2 * RAGGED; i++) {
+      if (edge_places[i] >= 0) edges[i] = widen(x[edge_places[i]]);
+    }
+  }
+
+  // Calls use(slice, value) for everything that this thread holds.
+  template <class Use>
+  INLINE void each(Use use) const {
+    UNROLL for (int i = 0; i < ITEMS * WIDTH; i++) use(i % SLICES, items[i / WIDTH][i % WIDTH]);
+    UNROLL for (int i = 0; i < 2 * RAGGED; i++) use(0, edges[i]);
+  }
+
+  // The statistics of this warp's part of the team.
+  INLINE void measure(Stats (&stats)[SLICES]) const {
+    each([&](int slice, float x) { stats[slice].max = fmaxf(stats[slice].max, x); });
+    UNROLL for (Stats& one : stats) one.max = warp_max<TEAM_LANES, ACROSS>(one.max);
+    each([&](int slice, float x) { stats[slice].sum += fast_exp(x - stats[slice].max); });
+    UNROLL for (Stats& one : stats) one.sum = warp_sum<TEAM_LANES, ACROSS>(one.sum);
+  }
+
+  INLINE void store(const Args& args, const Stats (&stats)[SLICES]) const {
+    float norms[SLICES];
+    // A sum of zero comes from a slice that is all -inf.
+    UNROLL for (int i = 0; i < SLICES; i++) norms[i] = stats[i].sum == 0 ? 0 : LOG ? logf(stats[i].sum) : __fdividef(1, stats[i].sum);
+    auto result = [&](int slice, float x) {
+      return LOG ? x - stats[slice].max - norms[slice] : fast_exp(x - stats[slice].max) * norms[slice];
+    };
+    UNROLL for (int i = 0; i < ITEMS; i++) {
+      Item item = Item::of([&](int j) { return result(j % SLICES, items[i][j]); });
+      if (first + i * DOWN < count) item.store(out + offset(i, args.out.stride[1]));
+    }
+    UNROLL for (int i = 0; i < 2 * RAGGED; i++) {
+      if (edge_places[i] >= 0) out[edge_places[i]] = narrow<T>(result(0, edges[i]));
+    }
+  }
+
+  INLINE void pad(const Args& args, int part) const {
+    for (int place = args.length + part * DOWN + threadIdx.x % TEAM / ACROSS; active && place < args.padded; place += args.parts * DOWN) {
+      Vector<T, SLICES>::of([](int) { return LOG ? -INFINITY : 0; }).store(out + place * args.out.stride[1]);
+    }
+  }
+
+ private:
+  int skipped = 0;
+};
+
+// The statistics that an earlier pass left, merged over this warp's part of the team.
+INLINE void recall(const Args& args, i64 team, Stats (&stats)[SLICES]) {
+  UNROLL for (int i = 0; i < SLICES; i++) {
+    for (int part = threadIdx.x / ACROSS; part < args.parts; part += DOWN) {
+      float2 left = args.statistics[(team * args.parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES + i];
+      stats[i] = Stats::merge<2>([&](int j) { return j ? Stats{left.x, left.y} : stats[i]; });
+    }
+    float most = warp_max<TEAM_LANES, ACROSS>(stats[i].max);
+    stats[i] = {most, warp_sum<TEAM_LANES, ACROSS>(stats[i].sum * fast_exp(stats[i].max - most))};
+  }
+}
+
+// Merges the warps of a block and the blocks of a cluster, a thread to a column.
+INLINE void share_stats(const Args& args, Stats (&stats)[SLICES]) {
+  __shared__ float2 of_warp[THREADS / 32][COLUMNS], of_block[CLUSTER][COLUMNS];
+  int own = threadIdx.x % ACROSS * SLICES;
+  UNROLL for (int i = 0; i < SLICES && lane() < ACROSS; i++) of_warp[threadIdx.x / 32][own + i] = {stats[i].max, stats[i].sum};
+  __syncthreads();
+  cluster_wait();
+  auto merge = [&]<int N>(const float2(&parts)[N][COLUMNS], int column) {
+    Stats all = Stats::merge<N>([&](int i) { return Stats{parts[i][column].x, parts[i][column].y}; });
+    return float2{all.max, all.sum};
+  };
+  for (int i = threadIdx.x; i < CLUSTER * COLUMNS; i += THREADS) {
+    float2 block = merge(of_warp, i % COLUMNS);
+    if (PASS == MEASURE) args.statistics[i64(blockIdx.x) * COLUMNS + i] = block;
+    in_block(i / COLUMNS, of_block[cluster_rank()][i % COLUMNS]) = block;
+  }
+  cluster_sync();
+  if constexpr (CLUSTER > 1) {
+    for (int column = threadIdx.x; column < COLUMNS; column += THREADS) of_block[0][column] = merge(of_block, column);
+    __syncthreads();
+  }
+  UNROLL for (int i = 0; i < SLICES; i++) stats[i] = {of_block[0][own + i].x, of_block[0][own + i].y};
+}
+
+KERNEL(softmax, THREADS, BLOCKS_PER_SM) {
+  static_assert(TEAM <= 32 || (TEAM == THREADS && REPEAT == 1));
+  cluster_arrive_relaxed();
+  // The second pass goes backwards, to find the end of the first still in L2.
+  u32 block = PASS == FINISH ? gridDim.x - 1 - blockIdx.x : blockIdx.x, parts = PASS == WHOLE ? CLUSTER : args.parts;
+  int part = block % parts;
+  i64 first_team = i64(block / parts) * REPEAT * (THREADS / TEAM) + threadIdx.x / TEAM;
+  Share shares[REPEAT];
+  UNROLL for (int i = 0; i < REPEAT; i++) shares[i].locate(args, first_team + i * (THREADS / TEAM), part);
+  await_inputs();
+  UNROLL for (Share& share : shares) share.load(args);
+  UNROLL for (Share& share : shares) {
+    Stats stats[SLICES];
+    PASS == FINISH ? recall(args, first_team, stats) : share.measure(stats);
+    if constexpr (TEAM > 32) share_stats(args, stats);
+    if constexpr (PASS != MEASURE) share.store(args, stats);
+  }
+  if (PASS != MEASURE && args.padded > args.length) {
+    UNROLL for (Share& share : shares) share.pad(args, part);
+  }
+}

@@ -1,0 +1,166 @@
+//! Launches softmax, with a team of threads that is sized to the slice.
+
+use super::{
+    Cuda,
+    device::Device,
+    driver::Grid,
+    launch::{Tensor, constants},
+};
+use crate::{Result, ops::plans::SoftmaxPlan, workspace::Scratch};
+
+#[repr(C)]
+struct Args {
+    x: Tensor<2>,
+    out: Tensor<2>,
+    statistics: usize,
+    inner: usize,
+    teams: usize,
+    teams_per_outer: usize,
+    length: u32,
+    padded: u32,
+    parts: u32,
+}
+
+/// How memory can be accessed.
+#[derive(Clone, Copy, Debug)]
+struct Access {
+    /// Values in a vector, and the bytes that they take.
+    width: usize,
+    bytes: usize,
+    /// Vectors run along the softmax axis.
+    along: bool,
+    /// Slices have values before their first vector and after their last.
+    ragged: bool,
+}
+
+impl Access {
+    fn of(plan: &SoftmaxPlan) -> Self {
+        let (along, size, length) = (plan.has_contiguous_slices(), plan.x.dtype.size(), plan.x.shape()[1]);
+        let [x, out] =
+            [plan.x, plan.out].map(|view| if along { view.with_axes(&[view.axis(0), (length, 1)]) } else { view });
+        let (whole, width) = (16 / size, x.vector_width().min(out.vector_width()));
+        let in_step = x.address % 16 == out.address % 16 && x.strides[0] % whole == out.strides[0] % whole;
+        let ragged = along && width < whole && in_step && length >= 8 * whole;
+        let width = if ragged { whole } else { width };
+        Self { width, bytes: width * size, along, ragged }
+    }
+}
+
+#[derive(Debug)]
+struct Team {
+    across: usize,
+    down: usize,
+    items: usize,
+    repeat: usize,
+    threads: usize,
+    /// Blocks along the axis. They are a cluster unless `split`.
+    parts: usize,
+    split: bool,
+}
+
+impl Team {
+    fn choose(device: &Device, access: Access, [outer, length, inner]: [usize; 3]) -> Self {
+        let (places, columns) =
+            if access.along { ((length / access.width).max(1), 1) } else { (length.max(1), inner / access.width) };
+        // 32 registers of values at most, and 16 by choice: 64 bytes in flight for each thread, if vectors are whole.
+        let most_items = device.tuned("softmax.most_items", 128 / access.bytes.max(4));
+        let good_items = device.tuned("softmax.items", most_items / 2);
+        let (block, largest_cluster) = (device.tuned("softmax.block", 512), device.largest_cluster());
+
+        // A line of 128 bytes across, or down to a sector if that is what keeps the slices on chip.
+        let mut across = device.tuned("softmax.across", columns.next_power_of_two().min(128 / access.bytes).min(32));
+        while across * access.bytes > 32 && across * places > block * most_items * largest_cluster {
+            across /= 2;
+        }
+        // Adjacent lanes read adjacent memory, and ragged slices need a lane for each value at an edge.
+        let least_down =
+            if access.ragged || across * access.bytes < 128 && across >= columns { (8 / across).max(1) } else { 1 };
+        let down = places.div_ceil(good_items).max(least_down.min(places)).next_power_of_two();
+        // A warp needs no barrier, which is worth more items.
+        let down = if across * down == 64 && across <= 32 { down / 2 } else { down };
+        let team = |down: usize, parts: usize, split| {
+            let items = places.div_ceil(down * parts);
+            let items = if items > 8 { items.next_multiple_of(4) } else { items };
+            let (repeat, threads) =
+                if across * down <= 32 { ((good_items / items).clamp(1, 4), 256) } else { (1, across * down) };
+            Self { across, down, items, repeat: device.tuned("softmax.repeat", repeat), threads, parts, split }
+        };
+        if across * down <= block {
+            return team(down, 1, false);
+        }
+        // More blocks than the slice needs, while SMs would otherwise be idle.
+        let idle = device.sms / (outer * columns.div_ceil(across));
+        let blocks_for = |threads: usize, items: usize| (across * places).div_ceil(threads * items).next_power_of_two();
+        let spread = blocks_for(block, 1).min(idle.next_power_of_two()).min(largest_cluster);
+        match [block, 1024].into_iter().find(|&threads| blocks_for(threads, most_items) <= largest_cluster) {
+            Some(threads) => team(threads / across, blocks_for(threads, most_items).max(spread), false),
+            None => team(block / across, places.div_ceil(block / across * most_items), true),
+        }
+    }
+}
+
+/// A split block leaves 8 bytes for each of its columns, of which at least half are real, for 128 or more places.
+pub(super) fn scratch_bytes(elements: usize) -> usize {
+    Scratch::room(&[elements / 4])
+}
+
+pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()> {
+    let (access, shape @ [outer, length, inner]) = (Access::of(plan), [0, 1, 2].map(|axis| plan.x.shape()[axis]));
+    let Team { across, down, items, repeat, threads, parts, split } = Team::choose(&cuda.device, access, shape);
+    let columns = if access.along { 1 } else { across * access.width };
+    let (teams_per_outer, cluster) = (inner.div_ceil(columns), if split { 1 } else { parts });
+    let teams = outer * teams_per_outer;
+    let args = Args {
+        x: plan.x.into(),
+        out: plan.out.into(),
+        statistics: if split { scratch.take(teams * parts * columns * 8) } else { 0 },
+        inner,
+        teams,
+        teams_per_outer,
+        length: length as u32,
+        padded: plan.out.shape()[1] as u32,
+        parts: parts as u32,
+    };
+    let grid = Grid { cluster, ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads) };
+    let passes: &[usize] = if split { &[1, 2] } else { &[0] };
+    passes.iter().try_for_each(|&pass| {
+        let constants = constants! {
+            T: plan.x.dtype,
+            WIDTH: access.width,
+            ALONG: access.along,
+            RAGGED: access.ragged,
+            ACROSS: across,
+            DOWN: down,
+            ITEMS: items,
+            REPEAT: repeat,
+            THREADS: threads,
+            BLOCKS_PER_SM: cuda.device.tuned("softmax.sm_threads", 1024) / threads,
+            CLUSTER: cluster,
+            PASS: pass,
+            LOG: plan.log,
+        };
+        // SAFETY: the arguments are those of a validated plan, and the scratch has statistics for every block.
+        unsafe { cuda.launch("softmax", constants, grid, &args) }
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn every_team_covers_its_slices_within_the_scratch() {
+        let lengths = (0..22).flat_map(|bits| [(1 << bits) - 1, 1 << bits, (3 << bits) / 2 + 1]);
+        for (device, length) in lengths.flat_map(|length| [80, 90].map(|arch| (Device::typical(arch), length))) {
+            for (width, bytes, inner) in [(1, 2, 1), (8, 16, 1), (1, 2, 3), (1, 4, 33), (8, 16, 72), (4, 16, 4096)] {
+                let access = Access { width, bytes, along: inner == 1, ragged: false };
+                let team = Team::choose(&device, access, [1, length, inner]);
+                let held = team.down * team.items * team.parts * if access.along { width } else { 1 };
+                assert!(held + width > length && team.threads <= 1024, "{length} {access:?} {team:?}");
+                let columns = if access.along { 1 } else { inner.next_multiple_of(team.across * width) };
+                assert!(!team.split || columns * team.parts * 8 <= scratch_bytes(length * inner), "{length} {team:?}");
+                assert!(team.split || team.parts <= device.largest_cluster(), "{length} {team:?}");
+            }
+        }
+    }
+}

@@ -1,0 +1,67 @@
+//! The checks that validation is made of. Each names the op, the argument and both values.
+
+use crate::{DType, Error, Result, error::require, view::RawView};
+
+/// Checks arguments on behalf of the op that it names.
+#[derive(Clone, Copy)]
+pub(crate) struct Check(pub &'static str);
+
+impl Check {
+    /// The shape of a view whose axes must be `axes`.
+    pub fn axes<const N: usize>(self, name: &str, view: &RawView, axes: [&str; N]) -> Result<[usize; N]> {
+        view.shape().try_into().map_err(|_| Error::Invalid {
+            op: self.0,
+            message: format!("{name} has shape {:?}, expected [{}]", view.shape(), axes.join(", ")),
+        })
+    }
+
+    pub fn shape(self, name: &str, view: &RawView, want: &[usize]) -> Result<()> {
+        require!(self.0, view.shape() == want, "{name} has shape {:?}, expected {want:?}", view.shape());
+        Ok(())
+    }
+
+    pub fn dtype(self, name: &str, view: &RawView, allowed: &[DType]) -> Result<()> {
+        let names = || allowed.iter().map(|dtype| dtype.name()).collect::<Vec<_>>().join(" or ");
+        require!(self.0, allowed.contains(&view.dtype), "{name} is {}, expected {}", view.dtype, names());
+        Ok(())
+    }
+
+    /// An array of single values, which may have any strides.
+    pub fn array(self, name: &str, view: &RawView, allowed: &[DType], shape: &[usize]) -> Result<()> {
+        self.dtype(name, view, allowed)?;
+        self.shape(name, view, shape)
+    }
+
+    pub fn optional(self, name: &str, view: Option<RawView>, allowed: &[DType], shape: &[usize]) -> Result<()> {
+        view.map_or(Ok(()), |view| self.array(name, &view, allowed, shape))
+    }
+
+    /// Rows of values, whose last axis must be contiguous.
+    pub fn rows(self, name: &str, view: &RawView, allowed: &[DType]) -> Result<()> {
+        let (size, stride) = view.axis(view.shape().len().saturating_sub(1));
+        let contiguous = size == 1 || stride == 1 || view.len() == 0;
+        require!(self.0, contiguous, "{name} has stride {stride} on its last axis, expected 1");
+        self.dtype(name, view, allowed)
+    }
+
+    /// Rows of floats of a known shape.
+    pub fn floats(self, name: &str, view: &RawView, shape: &[usize]) -> Result<()> {
+        self.shape(name, view, shape)?;
+        self.rows(name, view, DType::FLOATS)
+    }
+
+    pub fn limit(self, name: &str, value: usize, most: usize) -> Result<()> {
+        require!(self.0, value <= most, "{name} is {value}, and the limit is {most}");
+        Ok(())
+    }
+
+    pub fn finite(self, name: &str, value: f32) -> Result<()> {
+        require!(self.0, value.is_finite(), "{name} is {value}, expected a finite number");
+        Ok(())
+    }
+
+    pub fn positive(self, name: &str, value: f32) -> Result<()> {
+        require!(self.0, value.is_normal() && value > 0.0, "{name} is {value}, expected a positive, finite number");
+        Ok(())
+    }
+}

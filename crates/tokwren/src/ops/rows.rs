@@ -1,0 +1,90 @@
+//! The two ops that map one row to another: embedding and RMS norm.
+
+use super::{check::Check, limits};
+use crate::{Backend, DType, Result, View, ViewMut, error::require, view::RawView};
+
+/// `out[t] = scale · norm(x[ids[t]])`, where each of the three is optional.
+pub struct RowsPlan {
+    pub(crate) x: RawView,
+    pub(crate) ids: Option<RawView>,
+    pub(crate) norm: Option<NormPlan>,
+    pub(crate) scale: f32,
+    pub(crate) out: RawView,
+}
+
+fn rows(check: Check, out: &RawView) -> Result<[usize; 2]> {
+    let shape @ [tokens, width] = check.axes("out", out, ["tokens", "width"])?;
+    check.rows("out", out, DType::FLOATS)?;
+    check.limit("tokens", tokens, limits::ROWS)?;
+    check.limit("width", width, limits::INPUTS)?;
+    Ok(shape)
+}
+
+/// A table's rows by id: `out[t] = scale · table[ids[t]]`.
+///
+/// `table` is float `[rows, width]`, `ids` is i32 `[tokens]`, and `out` is float `[tokens, width]`. An id out of range
+/// gives zeros, which is how a table is sharded.
+pub struct Embedding<'a, B> {
+    table: View<'a, B>,
+    ids: View<'a, B>,
+    out: ViewMut<'a, B>,
+    scale: f32,
+}
+
+impl<'a, B: Backend> Embedding<'a, B> {
+    /// A look-up with a scale of 1.
+    pub fn new(table: View<'a, B>, ids: View<'a, B>, out: ViewMut<'a, B>) -> Self {
+        Self { table, ids, out, scale: 1.0 }
+    }
+
+    /// What each row is multiplied by.
+    pub fn scale(self, scale: f32) -> Self {
+        Self { scale, ..self }
+    }
+
+    pub(crate) fn plan(&self) -> Result<Option<RowsPlan>> {
+        let (check, x, out) = (Check("embedding"), self.table.raw, self.out.raw);
+        let [tokens, width] = rows(check, &out)?;
+        let [entries, _] = check.axes("table", &x, ["rows", "width"])?;
+        check.limit("the rows of table", entries, limits::AXIS)?;
+        check.floats("table", &x, &[entries, width])?;
+        check.array("ids", &self.ids.raw, &[DType::I32], &[tokens])?;
+        check.finite("scale", self.scale)?;
+        Ok((out.len() > 0).then_some(RowsPlan { x, ids: Some(self.ids.raw), norm: None, scale: self.scale, out }))
+    }
+}
+
+/// RMS norm, in f32: `gain · x / √(mean x² + epsilon)`, with a float `gain` of shape `[width]`.
+///
+/// It runs alone through [`Backend::rms_norm`], or before a [`Product`](super::Product) or a [`Moe`](super::Moe).
+pub struct RmsNorm<'a, B> {
+    gain: View<'a, B>,
+    epsilon: f32,
+}
+
+#[derive(Clone, Copy)]
+pub struct NormPlan {
+    pub(crate) gain: RawView,
+    pub(crate) epsilon: f32,
+}
+
+impl<'a, B: Backend> RmsNorm<'a, B> {
+    /// A norm with this gain, and an `epsilon` of zero or more.
+    pub fn new(gain: View<'a, B>, epsilon: f32) -> Self {
+        Self { gain, epsilon }
+    }
+
+    pub(super) fn plan(&self, check: Check, width: usize) -> Result<NormPlan> {
+        let (gain, epsilon) = (self.gain.raw, self.epsilon);
+        check.floats("gain", &gain, &[width])?;
+        require!(check.0, epsilon.is_finite() && epsilon >= 0.0, "epsilon is {epsilon}, expected zero or more");
+        Ok(NormPlan { gain, epsilon })
+    }
+
+    pub(crate) fn plan_alone(&self, x: &RawView, out: &RawView) -> Result<Option<RowsPlan>> {
+        let check = Check("rms_norm");
+        let norm = Some(self.plan(check, rows(check, out)?[1])?);
+        check.floats("x", x, out.shape())?;
+        Ok((out.len() > 0).then_some(RowsPlan { x: *x, ids: None, norm, scale: 1.0, out: *out }))
+    }
+}

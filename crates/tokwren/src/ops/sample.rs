@@ -1,0 +1,115 @@
+//! Drawing the next token.
+
+use std::{fmt::Display, marker::PhantomData, ops::RangeInclusive};
+
+use super::{check::Check, limits};
+use crate::{Backend, DType, Element, Need, Result, View, ViewMut, error::require, view::RawView};
+
+/// A sampling setting: one `T` for all rows, or a view `[rows]` of them. Both convert into it.
+pub struct PerRow<'a, B, T>(Setting<T>, PhantomData<View<'a, B>>);
+
+#[derive(Clone, Copy)]
+pub struct Setting<T> {
+    pub(crate) each: Option<RawView>,
+    pub(crate) all: T,
+}
+
+impl<B, T: Element> From<T> for PerRow<'_, B, T> {
+    fn from(all: T) -> Self {
+        Self(Setting { each: None, all }, PhantomData)
+    }
+}
+
+impl<'a, B, T: Element> From<View<'a, B>> for PerRow<'a, B, T> {
+    fn from(each: View<'a, B>) -> Self {
+        Self(Setting { each: Some(each.raw), all: T::zeroed() }, PhantomData)
+    }
+}
+
+impl<T: Element + PartialOrd + Display> Setting<T> {
+    fn check(&self, name: &str, rows: usize, range: RangeInclusive<T>) -> Result<()> {
+        let (all, low, high) = (self.all, range.start(), range.end());
+        require!(OP, range.contains(&all), "{name} is {all}, expected {low} to {high}");
+        Check(OP).optional(name, self.each, &[T::DTYPE], &[rows])
+    }
+}
+
+const OP: &str = "sample";
+
+/// Draws one id from each row of logits, after temperature, top-k, top-p and min-p, in that order.
+///
+/// `logits` is float `[rows, columns]`, `seeds` is u64 `[rows]`, and `positions` and `out` are i32 `[rows]`. Logits are
+/// ranked as by [`TopK`](super::TopK). A row with NaN or +∞, or with nothing above −∞, gives its first-ranked id.
+///
+/// Each id has its own counter-based noise, from (seed, position, id), and the draw is the kept id whose scaled logit
+/// plus noise is largest. So it depends on nothing else, and back ends agree but for rounding.
+pub struct Sample<'a, B>(SamplePlan, PhantomData<ViewMut<'a, B>>);
+
+#[derive(Clone, Copy)]
+pub struct SamplePlan {
+    pub(crate) logits: RawView,
+    pub(crate) seeds: RawView,
+    pub(crate) positions: RawView,
+    pub(crate) out: RawView,
+    pub(crate) temperature: Setting<f32>,
+    pub(crate) top_k: Setting<i32>,
+    pub(crate) top_p: Setting<f32>,
+    pub(crate) min_p: Setting<f32>,
+}
+
+impl<'a, B: Backend> Sample<'a, B> {
+    /// A draw from the whole of each row, at temperature 1.
+    pub fn new(logits: View<'a, B>, seeds: View<'a, B>, positions: View<'a, B>, out: ViewMut<'a, B>) -> Self {
+        let [temperature, top_p, min_p] = [1.0, 1.0, 0.0].map(|all| Setting { each: None, all });
+        let (logits, seeds, positions, top_k) = (logits.raw, seeds.raw, positions.raw, Setting { each: None, all: 0 });
+        Self(SamplePlan { logits, seeds, positions, out: out.raw, temperature, top_k, top_p, min_p }, PhantomData)
+    }
+
+    /// What logits are divided by. Zero is the arg-max, as is any value in a view that is not positive and finite.
+    pub fn temperature(mut self, temperature: impl Into<PerRow<'a, B, f32>>) -> Self {
+        self.0.temperature = temperature.into().0;
+        self
+    }
+
+    /// Keeps the first k ids. Zero keeps all, as does a k of `columns` or more, or below zero in a view. Otherwise a
+    /// value in a view stops at [`limits::TOP_K`].
+    pub fn top_k(mut self, k: impl Into<PerRow<'a, B, i32>>) -> Self {
+        self.0.top_k = k.into().0;
+        self
+    }
+
+    /// Renormalises what top-k left, and keeps its shortest prefix with a mass of `p` or more: at least one id.
+    pub fn top_p(mut self, p: impl Into<PerRow<'a, B, f32>>) -> Self {
+        self.0.top_p = p.into().0;
+        self
+    }
+
+    /// Keeps the ids that are at least `p` times as probable as the first.
+    pub fn min_p(mut self, p: impl Into<PerRow<'a, B, f32>>) -> Self {
+        self.0.min_p = p.into().0;
+        self
+    }
+
+    /// The workspace that this call needs.
+    pub fn need(&self) -> Need {
+        Need::TopK { rows: self.0.logits.axis(0).0, columns: self.0.logits.axis(1).0 }
+    }
+
+    pub(crate) fn plan(&self) -> Result<Option<SamplePlan>> {
+        let (check, plan) = (Check(OP), &self.0);
+        let [rows, columns] = check.axes("logits", &plan.logits, ["rows", "columns"])?;
+        check.rows("logits", &plan.logits, DType::FLOATS)?;
+        require!(OP, columns > 0, "logits has 0 columns, expected at least 1");
+        check.limit("rows", rows, limits::ROWS)?;
+        check.limit("columns", columns, limits::AXIS)?;
+        check.array("seeds", &plan.seeds, &[DType::U64], &[rows])?;
+        check.array("positions", &plan.positions, &[DType::I32], &[rows])?;
+        check.array("out", &plan.out, &[DType::I32], &[rows])?;
+        plan.temperature.check("temperature", rows, 0.0..=1e9)?;
+        let most = if plan.top_k.all >= columns as i32 { i32::MAX } else { limits::TOP_K as i32 };
+        plan.top_k.check("top_k", rows, 0..=most)?;
+        plan.top_p.check("top_p", rows, 0.0..=1.0)?;
+        plan.min_p.check("min_p", rows, 0.0..=1.0)?;
+        Ok((rows > 0).then_some(*plan))
+    }
+}
