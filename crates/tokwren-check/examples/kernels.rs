@@ -57,9 +57,9 @@ fn run<B: Backend>(open: impl Fn() -> tokwren::Result<B>, command: Command, coun
             });
         }
         Command::Bench { families, cases, case } => {
-            let (json, backend) = (cases.map_or(Ok(CASES.into()), std::fs::read_to_string)?, open()?);
+            let (json, mut backend) = (cases.map_or(Ok(CASES.into()), std::fs::read_to_string)?, open()?);
             for case in Case::select(&json, &families, &case)? {
-                let line = case.time(&backend).and_then(|timing| Ok(serde_json::to_string(&timing)?));
+                let line = case.time(&mut backend).and_then(|timing| Ok(serde_json::to_string(&timing)?));
                 tally(line.map(|line| println!("{line}")).err().map(|error| format!("{error:#}")));
             }
         }

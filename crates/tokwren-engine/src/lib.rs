@@ -1,1 +1,38 @@
-//! x
+//! A thin engine that runs GraniteMoe, Llama and gpt-oss checkpoints on tokwren's kernels, on any back end. It works in
+//! token ids; tokenizers and downloads belong to its callers.
+//!
+//! ```no_run
+//! use tokwren_engine::{Checkpoint, Engine, Options, Request};
+//!
+//! let mut cpu = tokwren::Cpu::new()?;
+//! let mut engine = Engine::load(&mut cpu, &Checkpoint::open("SmolLM2-135M-Instruct")?, &Options::default())?;
+//! engine.submit(Request::new(vec![1, 4093, 198], 20))?;
+//! while !engine.is_idle() {
+//!     for token in engine.step()? {
+//!         println!("{}", token.id);
+//!     }
+//! }
+//! # Ok::<(), tokwren_engine::Error>(())
+//! ```
+
+mod checkpoint;
+mod config;
+mod engine;
+mod error;
+mod forward;
+mod inputs;
+mod load;
+mod model;
+mod options;
+mod pages;
+mod random;
+mod request;
+mod rope;
+mod runner;
+mod tensor;
+
+pub use checkpoint::Checkpoint;
+pub use engine::Engine;
+pub use error::{Error, Result};
+pub use options::{Options, Quantize};
+pub use request::{Finish, Request, RequestId, Sampling, Token};

@@ -82,7 +82,7 @@ impl Case {
     }
 
     /// Checks the case against its reference, and then times it.
-    pub fn time<B: Backend>(&self, backend: &B) -> Result<Timing> {
+    pub fn time<B: Backend>(&self, backend: &mut B) -> Result<Timing> {
         let fields = self.fields.clone();
         let measured = match self.family {
             "attention" => kernels::attention(backend, fields),
