@@ -3,9 +3,10 @@
 use std::sync::Arc;
 
 use fastrand::Rng;
-use tokwren::{Backend, DType, Recording, Workspace};
+use tokwren::{Backend, Buffer, DType, Need, Recording, Workspace, ops::TopK};
 
 use crate::{
+    array::Array,
     placed::{Layout, Placed},
     problems::{
         Call, Inputs, Outputs, Problem,
@@ -39,7 +40,49 @@ fn replayed<B: Backend, P: Problem>(
     Ok(())
 }
 
+/// The op just before each attention call writes its lengths or its page table, as an arg-max.
+fn indices_from_the_op_before<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> anyhow::Result<()> {
+    const ROUNDS: usize = 8;
+    let problem = Attention::new(rng, &attention::Shape::decode(8, 2, 64, &[1024; 2]));
+    let (shape, most) = (problem.inputs[name].shape.clone(), if name == "lengths" { 1025 } else { 128 });
+    let (rows, mut rounds) = (shape.iter().product::<usize>(), Vec::new());
+    for _ in 0..ROUNDS {
+        let indices = Array::from_fn(DType::I32, &shape, |_| rng.usize(..most) as f64);
+        let logits = Array::from_fn(DType::F32, &[rows, 2048], |index| {
+            f64::from(indices.int(index / 2048) as usize == index % 2048)
+        });
+        let [logits, out] =
+            [&logits, &problem.outputs()[0]].map(|array| Placed::new(backend, array, Layout::RowMajor, rng));
+        rounds.push((problem.clone().with(name, indices), logits?, [out?]));
+    }
+    let mut inputs = Inputs::place(backend, problem.inputs(), |_, _| Layout::RowMajor, rng)?;
+    let mut probabilities = Buffer::zeros(backend, DType::F32, &[rows, 1])?;
+    let workspace = &mut Workspace::new(
+        backend,
+        &problem.need().into_iter().chain([Need::TopK { rows, columns: 2048 }]).collect::<Vec<_>>(),
+    )?;
+    let step = || {
+        rounds.iter_mut().try_for_each(|(problem, logits, out)| {
+            if let Some(placed) = inputs.0.get_mut(name).and_then(Arc::get_mut) {
+                backend.top_k(
+                    TopK::new(logits.view(), probabilities.view_mut(), placed.view_mut().reshape(&[rows, 1])?),
+                    workspace,
+                )?;
+            }
+            problem.run(Call { backend, inputs: &inputs, weights: &[], outputs: Outputs(out.iter_mut()), workspace })
+        })
+    };
+    // SAFETY: the recording is used once, and all that it refers to outlives the fetches below, which wait for it.
+    unsafe { backend.replay(&mut Recording::default(), step)? };
+    rounds.iter().try_for_each(|(problem, _, out)| problem.verify(&[out[0].fetch(backend)?]))
+}
+
 pub(super) fn add<B: Backend>(suite: &mut Suite<B>) {
+    for name in ["lengths", "page_table"] {
+        suite.custom(format!("replay/{name}-from-the-op-before"), move |backend, rng| {
+            indices_from_the_op_before(backend, rng, name)
+        });
+    }
     for batch_invariant in [false, true] {
         suite.custom(
             format!("replay/growing-lengths{}", if batch_invariant { "-invariant" } else { "" }),

@@ -23,6 +23,8 @@ INLINE void copy_async(char* to, const void* from, int valid = BYTES) {
   }
 }
 
+INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
+
 // Closes a group of this thread's copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 

@@ -30,6 +30,7 @@ struct Args {
 struct Keys {
   int begin, end;
 
+  bool operator==(const Keys&) const = default;
   INLINE bool empty() const { return end <= begin; }
   INLINE bool has(int key) const { return key >= begin && key < end; }
 };
@@ -48,6 +49,8 @@ struct Sequence {
     overlong = length > args.capacity;
     length = overlong ? 0 : max(length, 0);
   }
+
+  bool operator==(const Sequence&) const = default;
 
   INLINE int position(const Args& args, int query) const {
     return args.query_positions ? args.query_positions(first_token + query) : length - queries + query;

@@ -97,17 +97,16 @@ impl Decode {
         let (rows, tile_bytes) = (if shape.rows <= 8 { 8 } else { 16 }, shape.tile_bytes());
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
-        // Enough bytes in flight to cover memory's latency, and few enough that the next kernel fits beside this one.
-        let in_flight = device.tuned("decode.kib", 108) << 10;
-        let sm_warps = [8, 4, 2, 1]
-            .into_iter()
-            .find(|warps| 2 * warps * tile_bytes <= (in_flight + (24 << 10)).min(device.shared_for(4) * 4));
-        let sm_warps = device.tuned("decode.sm_warps", sm_warps.unwrap_or(1));
-        let stages = (in_flight.min(device.shared_for(4) * 4) / (sm_warps * tile_bytes)).clamp(2, 6);
-        let warp_bytes = (stages * tile_bytes).max(partial_bytes(rows, shape.dim, shape.cache.size() == 1));
-
         // With many units, small blocks hide the pause between one unit and the next behind each other.
         let wanted = if shape.batch_invariant { 1 } else { units.div_ceil(device.sms).next_power_of_two().min(4) };
+        // Enough bytes in flight to cover memory's latency. More only makes some SMs finish later than others.
+        let in_flight =
+            (device.tuned("decode.kib", if wanted == 1 { 72 } else { 136 }) << 10).min(4 * device.shared_for(4));
+        let most_warps = device.tuned("decode.sm_warps", if wanted > 1 && rows * shape.dim <= 8 * 64 { 16 } else { 8 });
+        let fit = (in_flight.max(136 << 10).min(4 * device.shared_for(4)) / (2 * tile_bytes)).max(1);
+        let sm_warps = most_warps.min(1 << fit.ilog2());
+        let stages = (in_flight / (sm_warps * tile_bytes)).clamp(2, 6);
+        let warp_bytes = (stages * tile_bytes).max(partial_bytes(rows, shape.dim, shape.cache.size() == 1));
         let blocks_per_sm = device.tuned("decode.blocks_per_sm", wanted).min(sm_warps);
         let (warps, room) = (sm_warps / blocks_per_sm, (device.sms * blocks_per_sm).min(most_blocks(device)));
 
@@ -236,7 +235,10 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
     }
     if decode {
         let Decode { rows, warps, stages, warp_bytes, blocks_per_sm, blocks, .. } = config;
-        let grid = Grid { shared_bytes: warps * warp_bytes, ..Grid::new(blocks, 32 * warps) };
+        let grid = Grid {
+            shared_bytes: device.shared_to_fit_only(blocks_per_sm, warps * warp_bytes),
+            ..Grid::new(blocks, 32 * warps)
+        };
         let constants = constants! {
             ..shared,
             ROWS: rows,
@@ -244,7 +246,8 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
             STAGES: stages,
             WARP_BYTES: warp_bytes,
             PARTIAL_BYTES: partial_bytes(rows, dim, shape.cache.size() == 1),
-            MERGE_BATCH: device.tuned("decode.merge_batch", 16),
+            MERGE_BATCH: if blocks_per_sm == 1 { 16usize } else { 8 },
+            GUESS: device.has_dependent_launch() && device.tuned("decode.guess", 1) == 1,
             BLOCKS_PER_SM: blocks_per_sm,
         };
         // SAFETY: as above, and the scratch has two partials and a counter for each block.

@@ -4,6 +4,10 @@
 // of keys, and takes an equal share of that line. So the work follows the lengths on the device, and a long sequence
 // spreads over as many blocks as its length calls for. Within a block, warps take turns at a unit's tiles, each through
 // its own ring of copies, and merge in shared memory. A unit that spans blocks is merged by the last of them to finish.
+//
+// Finding its share takes a block two dependent loads and more than a microsecond. So it does that while the kernel
+// before is still running, from whatever the lengths and page table then hold, and checks that guess while its first
+// keys are on their way. Nothing is written on a guess.
 #include "attention_rows.cuh"
 
 constexpr int THREADS = 32 * WARPS;
@@ -78,18 +82,53 @@ struct Units {
   INLINE int size() const { return count * weight; }
 };
 
-// Leaves each warp's state over its turns of the tiles [begin, end) at the start of its own shared memory.
-INLINE void attend(const Args& args, const Units& units, int kv_head, int first_row, int begin, int end) {
+// The length of the line, and of its part before one sequence.
+INLINE int2 measure_line(const Args& args, int sequence) {
+  int total = 0, before = 0;
+  _Pragma("unroll 1") for (int index = lane(); index < args.sequences; index += 32) {
+    int size = Units(args, index).size();
+    total += size, before += index < sequence ? size : 0;
+  }
+  return {__reduce_add_sync(ALL_LANES, total), __reduce_add_sync(ALL_LANES, before)};
+}
+
+// This block's share of the line, and how far along it is.
+struct Walk {
+  int total, share;
+  int place;  // of the current sequence
+  bool guessing;
+
+  // Whether the current sequence is really what it seemed to be, and where.
+  INLINE bool holds(const Args& args, const Units& units) const {
+    Units now(args, units.sequence.index);
+    int2 line = args.sequences == 1 ? int2{now.size(), 0} : measure_line(args, units.sequence.index);
+    return line.x == total && line.y == place && now.sequence == units.sequence && now.keys == units.keys;
+  }
+};
+
+// Leaves each warp's state over its turns of the tiles [begin, end) at the start of its own shared memory, unless the
+// walk was a wrong guess.
+INLINE bool attend(const Args& args, Walk& walk, const Units& units, int kv_head, int first_row, int begin, int end) {
   char* ring = shared_memory + warp() * WARP_BYTES;
   TileSource source{units.sequence.index, kv_head, units.keys};
-  int first = begin + warp(), pages[STAGES + 1];
-  UNROLL for (int i = 0; i <= STAGES; i++) pages[i] = source.page(args, first + i * WARPS);
-  WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
+  int first = begin + warp(), pages[STAGES];
+  UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(args, first + i * WARPS);
+  if (walk.guessing) await_inputs();
+  int checked[STAGES], page = source.page(args, first + STAGES * WARPS), stage = 0;
+  UNROLL for (int i = 0; i < STAGES; i++) checked[i] = walk.guessing ? source.page(args, first + i * WARPS) : pages[i];
   UNROLL for (int i = 0; i < STAGES; i++) {
     if (first + i * WARPS < end) source.copy(args, ring + i * TILE_BYTES, first + i * WARPS, pages[i]);
     commit_copies();
+    if (i == 0 && args.sinks) prefetch(args.sinks.at(kv_head * RATIO + lane() % RATIO));
   }
-  int page = pages[STAGES], stage = 0;
+  WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
+  if (walk.guessing) {
+    bool right = walk.holds(args, units);
+    UNROLL for (int i = 0; i < STAGES; i++) right &= checked[i] == pages[i];
+    walk.guessing = false;
+    if (!__all_sync(ALL_LANES, right)) return await_copies<0>(), false;
+  }
+
   _Pragma("unroll 1") for (int tile = first; tile < end; tile += WARPS) {
     int ahead = tile + STAGES * WARPS, next_page = source.page(args, ahead + WARPS);
     await_copies<STAGES - 1>();
@@ -111,6 +150,7 @@ INLINE void attend(const Args& args, const Units& units, int kv_head, int first_
       Vector<float, WarpRows<ROWS>::RUN>::of(value).store(&partial.values[rows.row(own)][dimension]);
     });
   }
+  return true;
 }
 
 // Counts this block in, and tells whether it is the last of `blocks`. If so, it sees what the others wrote.
@@ -123,21 +163,21 @@ INLINE bool arrives_last(u32* arrivals, int blocks) {
   return __syncthreads_or(earlier == blocks - 1);
 }
 
-// Does this block's share of the unit that starts at `place` on the line.
-INLINE void run_unit(const Args& args, const Units& units, int unit, int place, int share) {
-  int offset = blockIdx.x * share - place, first_block = blockIdx.x, blocks = 1;
-  int begin = max(offset, 0), end = min(offset + share, units.tiles);
+// Does this block's share of one unit of the current sequence, unless the walk was a wrong guess.
+INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit) {
+  int place = walk.place + unit * units.weight, offset = blockIdx.x * walk.share - place, first_block = blockIdx.x, blocks = 1;
+  int begin = max(offset, 0), end = min(offset + walk.share, units.tiles);
   if (units.tiles <= args.unsplit) {
-    if (offset > 0) return;
+    if (offset > 0) return true;
     end = units.tiles;
   } else if (begin >= end) {
-    return;
+    return true;
   } else if (begin > 0 || end < units.tiles) {
-    first_block = u32(place) / share, blocks = u32(place + units.tiles - 1) / share - first_block + 1;
+    first_block = u32(place) / walk.share, blocks = u32(place + units.tiles - 1) / walk.share - first_block + 1;
   }
   int row_tile = unit < args.kv_heads ? 0 : u32(unit) / args.kv_heads, kv_head = unit - row_tile * args.kv_heads;
   int first_row = row_tile * ROWS, rows = min(ROWS, units.sequence.queries * RATIO - first_row);
-  attend(args, units, kv_head, first_row, begin, end);
+  if (!attend(args, walk, units, kv_head, first_row, begin, end)) return false;
   __syncthreads();
 
   // A block has at most two split units: one that it starts, and one that it joins.
@@ -150,14 +190,15 @@ INLINE void run_unit(const Args& args, const Units& units, int unit, int place, 
     *reinterpret_cast<float4*>(&partial_of(blockIdx.x).values[row][dimension]) = quad.values;
     if (dimension == 0) partial_of(blockIdx.x).max_and_sum[row] = {quad.max, quad.sum};
   });
-  if (blocks == 1) return __syncthreads();
-  if (!arrives_last(args.arrivals + first_block, blocks)) return;
+  if (blocks == 1) return __syncthreads(), true;
+  if (!arrives_last(args.arrivals + first_block, blocks)) return true;
   for_each_quad(rows, [&](int row, int dimension) {
     Destination to = destination(row);
     Quad quad;
     quad.merge<MERGE_BATCH>(row, dimension, blocks, [&](int i) -> Partial& { return partial_of(first_block + i); });
     quad.write(args, to, dimension);
   });
+  return true;
 }
 
 // The tokens of no sequence see no key.
@@ -169,21 +210,27 @@ INLINE void write_padding(const Args& args) {
   }
 }
 
-KERNEL(attention_decode, THREADS, BLOCKS_PER_SM) {
-  await_inputs();
-  auto size_of = [&](int sequence) { return Units(args, sequence).size(); };
-  int total = 0;
-  _Pragma("unroll 2") for (int sequence = lane(); sequence < args.sequences; sequence += 32) total += size_of(sequence);
-  int share = ceil_div(__reduce_add_sync(ALL_LANES, total), gridDim.x), begin = blockIdx.x * share, place = 0;
-
-  int sequence = args.sequences == 1 ? 0 : find_sequence(args, begin, place, size_of);
-  for (; sequence < args.sequences && place < begin + share; sequence++) {
+// Does this block's share of the line, and tells whether it has. A guess must be checked within the first sequence.
+INLINE bool run_share(const Args& args, bool guessing) {
+  Walk walk{.total = measure_line(args, 0).x, .guessing = guessing};
+  walk.share = ceil_div(walk.total, gridDim.x);
+  int begin = blockIdx.x * walk.share, end = begin + walk.share;
+  int sequence = args.sequences == 1 ? 0 : find_sequence(args, begin, walk.place, [&](int i) { return Units(args, i).size(); });
+  for (; sequence < args.sequences && walk.place < end; sequence++) {
     Units units(args, sequence);
-    int unit = u32(max(begin - place, 0)) / units.weight;
-    for (; unit < units.count && place + unit * units.weight < begin + share; unit++) {
-      run_unit(args, units, unit, place + unit * units.weight, share);
+    int unit = u32(max(begin - walk.place, 0)) / units.weight;
+    for (; unit < units.count && walk.place + unit * units.weight < end; unit++) {
+      if (!run_unit(args, walk, units, unit)) return false;
     }
-    place += units.size();
+    if (walk.guessing) break;
+    walk.place += units.size();
   }
+  if (walk.guessing) await_inputs();
+  return !walk.guessing;
+}
+
+KERNEL(attention_decode, THREADS, BLOCKS_PER_SM) {
+  if (!GUESS) await_inputs();
+  _Pragma("unroll 1") for (bool guessing = GUESS; !run_share(args, guessing); guessing = false) __syncwarp();
   if (args.query_offsets) write_padding(args);
 }

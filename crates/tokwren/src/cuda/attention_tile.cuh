@@ -44,12 +44,21 @@ struct TileSource {
     constexpr bool SMALL_PAGES = PAGE > 0 && PAGE < TILE_KEYS;
     i64 slot_stride = SLOTS_ADJACENT ? CHUNK : cache.stride[2];
     const Cache* base = cache.at(SMALL_PAGES ? 0 : pages, kv_head) + (PAGE ? first & (PAGE - 1) : first) * slot_stride;
+    // Where a step covers whole keys, or whole chunks of all keys, each lane moves on by a constant.
+    constexpr bool REGULAR = CHUNK < DIM || 32 % PER_KEY == 0;
+    u32 own = lane();
     _Pragma("unroll (COPY_BYTES >= 8 ? STEPS : 1)") for (int step = 0; step < STEPS; step++) {
-      u32 flat = 32 * step + lane();
-      int key = CHUNK < DIM ? flat % TILE_KEYS : flat / PER_KEY, piece = CHUNK < DIM ? flat / TILE_KEYS : flat % PER_KEY;
-      int page = SMALL_PAGES ? __shfl_sync(ALL_LANES, pages, key) : pages, dimension = piece * VALUES;
-      const Cache* from = base + (SMALL_PAGES ? page * cache.stride[0] + (key & (PAGE - 1)) * slot_stride : key * slot_stride);
-      from += CHUNK < DIM ? dimension / CHUNK * cache.stride[3] + dimension % CHUNK : dimension;
+      u32 flat = 32 * step + own;
+      int key = CHUNK < DIM ? own % TILE_KEYS : REGULAR ? own / PER_KEY + step * (32 / PER_KEY) : flat / PER_KEY;
+      int piece = CHUNK < DIM ? own / TILE_KEYS + 2 * step : (REGULAR ? own : flat) % PER_KEY, dimension = piece * VALUES;
+      int page = SMALL_PAGES ? __shfl_sync(ALL_LANES, pages, key) : pages;
+      const Cache* from = base;
+      if constexpr (SLOTS_ADJACENT && !SMALL_PAGES && CHUNK == PADDED_DIM) {
+        from = base + own * VALUES + step * 32 * VALUES;
+      } else {
+        from += SMALL_PAGES ? page * cache.stride[0] + (key & (PAGE - 1)) * slot_stride : key * slot_stride;
+        from += CHUNK < DIM ? dimension / CHUNK * cache.stride[3] + dimension % CHUNK : dimension;
+      }
       bool wanted = keys.has(first + key) && (PADDED_DIM == DIM || dimension < DIM), found = u32(page) < args.pages;
       met_bad_page |= (wanted || !SMALL_PAGES) && !found;
       copy_async<COPY_BYTES>(to + KeyRows::offset(key, piece * COPY_BYTES), from, wanted && found ? COPY_BYTES : 0);

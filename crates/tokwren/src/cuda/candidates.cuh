@@ -21,37 +21,47 @@ struct Candidates {
   int starts[BUCKETS + 2], warp_totals[WARPS];
   int count, last_bucket;
 
-  // Tries to add the keys whose bits are set in `pending`, and leaves set those that found no room.
-  template <int N, class KeyAt>
-  INLINE void push(u32& pending, KeyAt key_at) {
-    if (!pending) return;
-    int place = atomicAdd(&count, __popc(pending));
-    UNROLL for (int i = 0; i < N; i++) {
-      if (pending >> i & 1 && place < CAPACITY) keys[place++] = key_at(i), pending ^= 1u << i;
-    }
-  }
-
-  // Adds those of each thread's N keys that are marked in `pending`. The whole block calls this.
-  template <int N, class KeyAt>
+  // Adds key_at(i) for each bit i that is set in a thread's `pending`. The whole block calls this.
+  template <class KeyAt>
   INLINE void offer(int k, Key& threshold, u32 pending, KeyAt key_at) {
     while (true) {
-      push<N>(pending, key_at);
+      int place = pending ? atomicAdd(&count, __popc(pending)) : 0;
+      for (; pending && place < CAPACITY; pending &= pending - 1) keys[place++] = key_at(__ffs(pending) - 1);
       if (!__syncthreads_or(pending)) return;
       keep_best(k);
       threshold = keys[k - 1];
-      UNROLL for (int i = 0; i < N; i++) pending &= ~(u32(key_at(i) < threshold) << i);
+      for (u32 rest = pending; rest; rest &= rest - 1) {
+        if (key_at(__ffs(rest) - 1) < threshold) pending ^= rest & -rest;
+      }
     }
   }
 
   // Leaves the best k, or all if there are fewer, in order. The whole block calls this, after a barrier.
   __noinline__ void keep_best(int k) {
-    int held = min(count, CAPACITY), me = warp();
-    if (held == 0) return;
+    int held = min(count, CAPACITY);
     k = min(k, held);
+    held <= THREADS / 4 ? rank_all(k, held) : sort_by_buckets(k, held);
+    if (threadIdx.x == 0) count = k;
+    __syncthreads();
+  }
+
+ private:
+  // Four threads count the keys that come before one key.
+  INLINE void rank_all(int k, int held) {
+    Key own = keys[threadIdx.x / 4];
+    int place = 0;
+    _Pragma("unroll 4") for (int i = threadIdx.x % 4; i < held && threadIdx.x / 4 < held; i += 4) place += keys[i] > own;
+    place += __shfl_xor_sync(ALL_LANES, place, 1), place += __shfl_xor_sync(ALL_LANES, place, 2);
+    __syncthreads();
+    if (threadIdx.x % 4 == 0 && threadIdx.x / 4 < held && place < k) keys[place] = own;
+  }
+
+  INLINE void sort_by_buckets(int k, int held) {
+    int me = warp();
     Key own[OWN], high = 0, low = ~0ull;
     auto each = [&](auto use) {
-      UNROLL for (int i = 0; i < OWN; i++) {
-        if (i * THREADS + threadIdx.x < held) use(i);
+      UNROLL for (int i = 0; i < OWN && i * THREADS < held; i++) {
+ if (i * THREADS + threadIdx.x < held) use(i);
       }
     };
     each([&](int i) { own[i] = keys[i * THREADS + threadIdx.x], high = max(high, own[i]), low = min(low, own[i]); });
@@ -88,11 +98,8 @@ struct Candidates {
     each([&](int i) {
       if (places[i] < k) keys[places[i]] = own[i];
     });
-    if (threadIdx.x == 0) count = k;
-    __syncthreads();
-  }
+    }
 
- private:
   INLINE void clear() {
     starts[2 * threadIdx.x] = starts[2 * threadIdx.x + 1] = 0;
     __syncthreads();

@@ -69,6 +69,14 @@ impl Device {
         (self.shared_bytes + RESERVED_SHARED) / blocks_per_sm - RESERVED_SHARED
     }
 
+    /// At least `bytes` of shared memory, and so much that an SM cannot hold more blocks than these.
+    ///
+    /// A grid with an equal share for each block needs that. Under dependent launch its blocks are placed as room comes
+    /// free, so with room to spare they would pile up on the SMs that finish first.
+    pub fn shared_to_fit_only(&self, blocks_per_sm: usize, bytes: usize) -> usize {
+        bytes.max(self.shared_for(blocks_per_sm + 1) + 256)
+    }
+
     pub fn has_dependent_launch(&self) -> bool {
         self.arch >= 90 && self.tuned("dependent_launch", 1) == 1
     }

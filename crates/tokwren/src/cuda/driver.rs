@@ -57,6 +57,8 @@ pub(super) struct Grid {
     pub threads: usize,
     pub shared_bytes: usize,
     pub cluster: usize,
+    /// The kernel has many ordinary loads in flight, and L1 is where they land.
+    pub needs_l1: bool,
 }
 
 impl Stream {
@@ -158,7 +160,7 @@ impl Stream {
     }
 
     /// Loads kernel `name` from a cubin or from PTX, and lets it have all the shared memory that a block may.
-    pub fn load(self: &Arc<Self>, image: &[u8], name: &str, most_shared: usize, clusters: bool) -> Result<Function> {
+    pub fn load(self: &Arc<Self>, image: &[u8], name: &str, most_shared: usize, grid: Grid) -> Result<Function> {
         use CUfunction_attribute::*;
         let name = CString::new(name).unwrap_or_default();
         // SAFETY: the image is NVRTC's, whole, and the handles are the ones just made.
@@ -170,8 +172,10 @@ impl Stream {
             call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, dynamic))?;
             // An SM changes its split between L1 and shared memory only when idle, so kernels that differ in it could
             // not overlap.
-            call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
-            if clusters {
+            if !grid.needs_l1 {
+                call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, 100))?;
+            }
+            if grid.cluster > 1 {
                 call!(cuFuncSetAttribute(function, CU_FUNC_ATTRIBUTE_NON_PORTABLE_CLUSTER_SIZE_ALLOWED, 1))?;
             }
             Ok(loaded)

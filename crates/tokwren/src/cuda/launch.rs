@@ -105,7 +105,7 @@ impl RawView {
 
 impl Grid {
     pub fn new(blocks: usize, threads: usize) -> Self {
-        Self { blocks: [blocks, 1], threads, shared_bytes: 0, cluster: 1 }
+        Self { blocks: [blocks, 1], threads, shared_bytes: 0, cluster: 1, needs_l1: false }
     }
 
     /// A warp for each head of each token.
@@ -134,8 +134,7 @@ impl Cuda {
         let mut functions = self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
         if !functions.contains_key(&kernel) {
             let image = jit::image(self.nvrtc, device, &kernel)?;
-            let function =
-                self.on_stream(|stream| stream.load(&image, name, device.shared_bytes, grid.cluster > 1).map(Some))?;
+            let function = self.on_stream(|stream| stream.load(&image, name, device.shared_bytes, grid).map(Some))?;
             functions.insert(kernel.clone(), function);
         }
         // SAFETY: as the caller promises.

@@ -45,8 +45,12 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   }
 }
 
-INLINE u32 multiply_bf16_pairs(u32 a, u32 b) {
+// A pair of bf16 times one half of `factors`, which is a single instruction.
+INLINE u32 scale_bf16_pair(u32 pair, u32 factors, int half) {
+  u32 factor;
+  if (half == 0) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(factor) : "r"(factors));
+  if (half == 1) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(factor) : "r"(factors));
   // sm_80 has no plain product. Adding -0 changes nothing.
-  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(a) : "r"(b), "r"(0x80008000));
-  return a;
+  asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000));
+  return pair;
 }

@@ -12,18 +12,21 @@ pub(super) const TILE_COLUMNS: usize = 64;
 pub(super) struct Tile {
     /// By pair of rows, lane within the four that share it, and step of 16 columns.
     words: [[[u32; 4]; 4]; 8],
-    /// By pair of rows, block, and row of the pair.
-    scales: [[[u8; 2]; 2]; 8],
+    /// By pair of rows. Each byte lies where a bf16 pair has its exponents, the second block's after a turn by 8 bits.
+    scales: [u32; 8],
 }
+
+/// The largest scale byte that still fits a bf16 exponent with 126 added, as the kernel wants it.
+pub(super) const NARROW_SCALE: u8 = 128;
 
 /// For each of an operand's four registers, where a byte's two codes go in the word.
 const SPREAD: [[u32; 256]; 4] = {
-    // The places of a code's bits, lowest first, in its half of the word.
-    const PLACES: [[u32; 4]; 4] = [[6, 7, 8, 15], [3, 4, 5, 12], [0, 1, 2, 9], [13, 10, 11, 14]];
+    // The places of the first code's bits, lowest first. The second code's are in the other half of the word.
+    const PLACES: [[u32; 4]; 4] = [[6, 7, 8, 15], [2, 3, 4, 11], [28, 29, 30, 5], [0, 1, 10, 9]];
     let (mut table, mut i) = ([[0; 256]; 4], 0);
     while i < 4 * 256 * 8 {
         let (register, byte, bit) = (i / 2048, i / 8 % 256, i % 8);
-        table[register][byte] |= (byte as u32 >> bit & 1) << (PLACES[register][bit % 4] + 16 * (bit as u32 / 4));
+        table[register][byte] |= (byte as u32 >> bit & 1) << (PLACES[register][bit % 4] ^ (16 * (bit as u32 / 4)));
         i += 1;
     }
     table
@@ -34,17 +37,25 @@ pub(super) fn bytes([experts, rows, columns]: [usize; 3]) -> usize {
 }
 
 fn pack_row_of_tiles(tensors: Tensors, expert: usize, first_row: usize, tiles: &mut [Tile]) {
+    let bias = if tensors.largest_scale <= NARROW_SCALE { 126 } else { 0 };
     for pair in 0..TILE_ROWS / 2 {
-        for block in 0..2 * tiles.len() {
-            let [(even, even_scale), (odd, odd_scale)] =
-                [0, 1].map(|row| tensors.block(expert, first_row + 2 * pair + row, block));
-            let tile = &mut tiles[block / 2];
-            tile.scales[pair][block % 2] = [even_scale, odd_scale];
-            for (step, lane) in (0..8).map(|i| (i / 4, i % 4)) {
-                let bytes =
-                    [even[8 * step + lane], odd[8 * step + lane], even[8 * step + lane + 4], odd[8 * step + lane + 4]];
-                tile.words[pair][lane][block % 2 * 2 + step] =
-                    (0..4).fold(0, |word, i| word | SPREAD[i][usize::from(bytes[i])]);
+        for (index, tile) in tiles.iter_mut().enumerate() {
+            tile.scales[pair] = 0;
+            for block in 0..2 {
+                let [(even, even_scale), (odd, odd_scale)] =
+                    [0, 1].map(|row| tensors.block(expert, first_row + 2 * pair + row, 2 * index + block));
+                tile.scales[pair] |=
+                    u32::from_le_bytes([even_scale + bias, 0, odd_scale + bias, 0]).rotate_left(7 + 8 * block as u32);
+                for (step, lane) in (0..8).map(|i| (i / 4, i % 4)) {
+                    let bytes = [
+                        even[8 * step + lane],
+                        odd[8 * step + lane],
+                        even[8 * step + lane + 4],
+                        odd[8 * step + lane + 4],
+                    ];
+                    tile.words[pair][lane][2 * block + step] =
+                        (0..4).fold(0, |word, i| word | SPREAD[i][usize::from(bytes[i])]);
+                }
             }
         }
     }

@@ -5,7 +5,7 @@ use super::{
     device::Device,
     driver::Grid,
     launch::{Constant, Tensor, constants},
-    pack::{TILE_COLUMNS, TILE_ROWS, Tile},
+    pack::{NARROW_SCALE, TILE_COLUMNS, TILE_ROWS, Tile},
     route::Routed,
 };
 use crate::{
@@ -80,7 +80,7 @@ impl Regime {
             && tokens * matrix.rows <= 1 << 18;
         let all_fit = |fits: &dyn Fn(Operands) -> bool| plans.iter().map(Operands::of).all(fits);
         if typical <= device.tuned("stream.typical", if grouped { 12 } else { 16 }) || few_tiles {
-            let wanted = device.tuned("stream.group", tokens.min(if grouped && typical <= 2 { 8 } else { 16 }));
+            let wanted = device.tuned("stream.group", tokens.min(16));
             let fitting = (wanted.div_ceil(4)..=wanted)
                 .rfind(|&size| all_fit(&|operands| Stream::choose(device, operands, size).is_some()));
             if let Some(size) = fitting {
@@ -101,29 +101,32 @@ impl Regime {
 struct Stream {
     warps: usize,
     stages: usize,
+    stage_tiles: usize,
     octets: usize,
     fixed_bytes: usize,
     shared_bytes: usize,
-    blocks_per_sm: usize,
 }
 
 impl Stream {
     /// `None` if the group's activations leave no room for weights.
     fn choose(device: &Device, operands: Operands, group_size: usize) -> Option<Self> {
-        let Operands { x_parts, padded_columns, weight_tile_bytes, .. } = operands;
+        let Operands { x_parts, padded_columns, weight_tile_bytes, packed, .. } = operands;
         let (octets, input_bytes) = (group_size.div_ceil(8), group_size * (x_parts * padded_columns + 8) * 2);
-        let in_flight = device.tuned("stream.kib", if operands.packed { 70 } else { 96 }) << 10;
-        // Half of an SM if that keeps enough in flight, so that the next kernel can start loading beside this one.
-        let choices = [(2, 16, 48 << 10), (1, 16, 0), (1, 8, 0), (1, 4, 0)];
-        choices.into_iter().skip(device.tuned("stream.skip", 0)).find_map(|(blocks_per_sm, warps, least)| {
-            let warps = device.tuned("stream.warps", warps);
+        // Plain weights cost nothing to multiply, so all that is loaded before the inputs are ready is gained. Packed
+        // ones are copied several tiles at a time, to leave the issue slots to unpacking.
+        let in_flight =
+            if packed { device.tuned("stream.packed_kib", 70) } else { device.tuned("stream.plain_kib", 192) } << 10;
+        let most_tiles = if packed { device.tuned("stream.stage_tiles", 4) } else { 1 };
+        let choices =
+            [device.tuned("stream.warps", 16), 8, 4].into_iter().flat_map(|warps| [(warps, most_tiles), (warps, 1)]);
+        choices.into_iter().find_map(|(warps, stage_tiles)| {
             let other_bytes = octets * (warps * 512 + 32 * padded_columns.div_ceil(256));
-            let room = device.shared_for(blocks_per_sm).checked_sub(input_bytes + other_bytes)?;
-            let stages = room.min(in_flight) / (warps * weight_tile_bytes);
-            let fixed_bytes = other_bytes + warps * stages * weight_tile_bytes;
-            let config =
-                Self { warps, stages, octets, fixed_bytes, shared_bytes: fixed_bytes + input_bytes, blocks_per_sm };
-            (stages >= 2 && room >= least && (blocks_per_sm == 1 || octets == 1)).then_some(config)
+            let (room, stage_bytes) =
+                (device.shared_bytes.checked_sub(input_bytes + other_bytes)?, warps * stage_tiles * weight_tile_bytes);
+            let stages = room.min(in_flight) / stage_bytes;
+            let fixed_bytes = other_bytes + stages * stage_bytes;
+            let shared_bytes = device.shared_to_fit_only(1, fixed_bytes + input_bytes);
+            (stages >= 2).then_some(Self { warps, stages, stage_tiles, octets, fixed_bytes, shared_bytes })
         })
     }
 }
@@ -188,7 +191,7 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Ve
         ACCUMULATE: plan.accumulate,
         OUT_PAIRED: plan.out.vector_width() >= 2,
         PACKED: operands.packed,
-        WIDE_SCALES: matches!(plan.weights.format, Format::Packed { largest_scale: 129.., .. }),
+        WIDE_SCALES: matches!(plan.weights.format, Format::Packed { largest_scale, .. } if largest_scale > NARROW_SCALE),
         COPY_BYTES: plain.map_or(16, |weights| weights.row_alignment()),
     }
 }
@@ -263,11 +266,9 @@ pub(super) unsafe fn run(
     let row_tiles = plan.weights.rows.div_ceil(TILE_ROWS);
     let groups = routed.as_ref().map_or(plan.tokens().div_ceil(group_size), |routed| routed.most_groups);
     let (name, constants, grid) = match stream {
-        Some(Stream { warps, stages, octets, fixed_bytes, shared_bytes, blocks_per_sm }) => {
+        Some(Stream { warps, stages, stage_tiles, octets, fixed_bytes, shared_bytes }) => {
             let grid = Grid { shared_bytes, ..Grid::new(device.sms.min(groups * row_tiles), 32 * warps) };
-            let batch = (group_size * operands.padded_columns.div_ceil(256))
-                .div_ceil(warps)
-                .min(if converted && !must_prepare { 2 } else { 6 });
+            let batch = (group_size * operands.padded_columns.div_ceil(256)).div_ceil(warps).min(4);
             let constants = constants! {
                 ..shared,
                 WARPS: warps,
@@ -275,7 +276,7 @@ pub(super) unsafe fn run(
                 OCTETS: octets,
                 STAGE_BATCH: batch,
                 FIXED_BYTES: fixed_bytes,
-                BLOCKS_PER_SM: blocks_per_sm,
+                STAGE_TILES: stage_tiles,
             };
             ("product_stream", constants, grid)
         }
@@ -318,10 +319,7 @@ mod tests {
                         packed: weight_tile_bytes == 544,
                     };
                     for config in (1..=16).filter_map(|group_size| Stream::choose(&device, operands, group_size)) {
-                        assert!(
-                            config.shared_bytes <= device.shared_for(config.blocks_per_sm),
-                            "{operands:?} {config:?}"
-                        );
+                        assert!(config.shared_bytes <= device.shared_bytes, "{operands:?} {config:?}");
                     }
                     for row_tiles in [1, 1000, 1 << 20] {
                         let config = Tiled::choose(&device, operands, 64, row_tiles);

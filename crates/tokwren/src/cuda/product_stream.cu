@@ -6,11 +6,13 @@
 // joins one midway leaves its sums in shared memory for the owner.
 #include "weights.cuh"
 
-constexpr int THREADS = 32 * WARPS, RING_BYTES = STAGES * WEIGHT_TILE_BYTES;
+constexpr int THREADS = 32 * WARPS, STAGE_BYTES = STAGE_TILES * WEIGHT_TILE_BYTES, RING_BYTES = STAGES * STAGE_BYTES;
 // The padding puts the slots of one operand in different banks.
 constexpr int PART_STRIDE = PADDED_COLUMNS, INPUT_STRIDE = X_PARTS * PART_STRIDE + 8;
 // A warp stages 256 activations at a time.
 constexpr int SPANS = ceil_div(PADDED_COLUMNS, 256);
+
+constexpr bool COPIED_INPUTS = same<X, Operand> && X_ALIGNED && !NORM;
 
 using Sums = float[OCTETS][4];
 
@@ -26,6 +28,15 @@ static_assert(sizeof(Shared) - sizeof(Shared::inputs) == FIXED_BYTES);
 INLINE void stage_inputs(const Args& args, Shared& shared, const Group& group) {
   Slot own = Slot::of(args, group, min(lane(), group.count - 1));
   i64 own_offset = args.x.at(own.token, own.slot) - args.x.data;
+  if constexpr (COPIED_INPUTS) {
+    _Pragma("unroll 2") for (u32 flat = warp(); flat < group.count * SPANS; flat += WARPS) {
+      int member = flat / SPANS, column = flat % SPANS * 256 + 8 * lane();
+      const X* from = args.x.data + __shfl_sync(ALL_LANES, own_offset, member) + column;
+      char* to = reinterpret_cast<char*>(shared.inputs[0] + member * INPUT_STRIDE + column);
+      if (column < PADDED_COLUMNS) copy_async<16>(to, from, column < COLUMNS ? 16 : 0);
+    }
+    return commit_copies();
+  }
   for (int first = warp(); first < group.count * SPANS; first += STAGE_BATCH * WARPS) {
     Eight eights[STAGE_BATCH];
     auto each = [&](auto use) {
@@ -89,16 +100,21 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   int row_tile = first_tile + u32(begin) / COLUMN_TILES, column_tile = u32(begin) % COLUMN_TILES;
   char* ring = shared.rings[me];
   WeightCursor cursor(args, group.expert, row_tile, column_tile);
-  UNROLL for (int stage = 0; stage < STAGES; stage++) {
-    if (stage < left) cursor.copy_next(args, ring + stage * WEIGHT_TILE_BYTES);
+  int uncopied = left;
+  auto copy_stage = [&](int offset) {
+    cursor.copy_next<STAGE_TILES>(args, ring + offset, uncopied);
     commit_copies();
-  }
-  if (must_wait) {
-    await_inputs();
-  } else {
-    __syncthreads();
-  }
+    uncopied -= STAGE_TILES;
+  };
+  auto fill_ring = [&] {
+    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++) copy_stage(stage * STAGE_BYTES);
+  };
+  // Weights go first if there is time to spare, and otherwise the activations, which would queue behind them.
+  if (must_wait || !COPIED_INPUTS) fill_ring();
+  must_wait ? await_inputs() : __syncthreads();
   stage_inputs(args, shared, group);
+  if (COPIED_INPUTS && !must_wait) fill_ring();
+  COPIED_INPUTS && must_wait ? await_copies<0>() : await_copies<STAGES - 1>();
   __syncthreads();
 
   // Columns past the last slot repeat it, and are never written.
@@ -109,19 +125,22 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   Sums sums;
   Epilogue epilogue;
   bool unfinished = false;
-  for (int stage = 0; left > 0; row_tile++, column_tile = 0) {
+  for (int offset = 0, stage_end = STAGE_BYTES; left > 0; row_tile++, column_tile = 0) {
     bool owner = column_tile == 0;
     if (owner) epilogue = Epilogue(args, group.expert, row_tile);
     Sums halves[2] = {};
     auto stream = [&]<int USED_OCTETS>() {
-      _Pragma("unroll 1") for (int end = min(COLUMN_TILES, column_tile + left); column_tile < end; column_tile++, left--) {
+      int end = min(COLUMN_TILES, column_tile + left);
+      left -= end - column_tile;
+      _Pragma("unroll 1") for (; column_tile < end; column_tile++) {
+        multiply<USED_OCTETS>(halves, WeightTile(ring + offset), inputs, column_tile);
+        offset += WEIGHT_TILE_BYTES;
+        if (STAGE_TILES > 1 && offset < stage_end) continue;
+        __syncwarp();
+        copy_stage(offset - STAGE_BYTES);
+        offset = offset == RING_BYTES ? 0 : offset, stage_end = offset + STAGE_BYTES;
         await_copies<STAGES - 1>();
         __syncwarp();
-        multiply<USED_OCTETS>(halves, WeightTile(ring + stage), inputs, column_tile);
-        __syncwarp();
-        if (left > STAGES) cursor.copy_next(args, ring + stage);
-        commit_copies();
-        stage = stage + WEIGHT_TILE_BYTES == RING_BYTES ? 0 : stage + WEIGHT_TILE_BYTES;
       }
     };
     OCTETS == 1 || group.count <= 8 ? stream.operator()<1>() : stream.operator()<OCTETS>();
@@ -146,7 +165,7 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   write(args, shared, group, epilogue, sums);
 }
 
-KERNEL(product_stream, THREADS, BLOCKS_PER_SM) {
+KERNEL(product_stream, THREADS, 1) {
   bool must_wait = args.early;
   if (!must_wait) await_inputs();
   int groups = group_count(args), row_tiles = ceil_div(args.rows, TILE_ROWS);

@@ -82,14 +82,17 @@ struct Race {
     Standing standing = start();
     float least = limit ? logit_of(limit) : -INFINITY, bar = Noise::gumbel(noise.bits(id_of(first)));
     int tied_before = limit ? id_of(limit) : -0x7fffffff;
-    for (int index = 0; index < part.chunks(); index++) {
-      Chunk chunk(part, index);
-      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) {
-        if (chunk[i] < least || (chunk[i] == least && chunk.id(i) >= tied_before)) continue;
-        standing.mass += fast_exp(scaled(chunk[i]));
-        enter(standing, chunk[i], chunk.id(i), bar);
+    part.for_each_chunk(selection().ring, true, [&](const Chunk& chunk, int) {
+      _Pragma("unroll 1") for (int v = 0; v < CHUNK_VECTORS; v++) {
+        Logits logits = chunk.vectors[v * THREADS];
+        UNROLL for (int i = 0; i < WIDTH; i++) {
+          int id = chunk.id(v * WIDTH) + i;
+          if (logits[i] < least || (logits[i] == least && id >= tied_before)) continue;
+          standing.mass += fast_exp(scaled(logits[i]));
+          enter(standing, logits[i], id, bar);
+        }
       }
-    }
+    });
     standing = standing.across_block();
     if (threadIdx.x == 0) of_block[parity] = standing;
     cluster_sync();
@@ -98,8 +101,8 @@ struct Race {
 };
 
 KERNEL(sample, THREADS, BLOCKS_PER_SM) {
+  Selection::open();
   await_inputs();
-  Selection& selection = selections[0];
   int row = blockIdx.x / CLUSTER, top_k = args.top_k(row);
   float temperature = args.temperature(row), top_p = args.top_p(row), min_p = args.min_p(row);
   Noise noise(args.seeds(row), args.positions(row));
@@ -108,21 +111,19 @@ KERNEL(sample, THREADS, BLOCKS_PER_SM) {
   float inverse_temperature = greedy ? 1 : 1 / temperature;
 
   Part part(args.logits.at(row), args.columns);
-  selection.read(part, k, inverse_temperature);
-  if (cluster_rank() == 0 || !(greedy || cut)) {
-    auto [max, sum] = selection.merge(k, inverse_temperature);
-    Race race{noise, max, inverse_temperature, min_p > 0 ? logf(fminf(min_p, 1)) : LOWEST, selection.candidates.keys[0]};
-    Key winner = race.first;
-    if (!greedy && sum > 0 && cut) {
-      winner = race.among(selection.candidates.keys, k, top_p);
-    } else if (!greedy && sum > 0) {
-      _Pragma("unroll 1") for (int round = 0; round == 0 || (top_p < 1 && winner != race.first); round++) {
-        Standing standing = race.before(part, round ? winner : 0, round % 2);
-        if (round > 0 && standing.mass < top_p * sum) break;
-        winner = standing.winner;
-      }
+  auto [max, sum] = selection().read(part, k, inverse_temperature);
+  bool whole_row = !greedy && !cut && sum > 0;
+  if (cluster_rank() == 0 || whole_row) {
+    const Key* keys = k > 1 ? selection().best(k) : nullptr;
+    Key winner = k > 1 ? keys[0] : selection().first();
+    Race race{noise, max, inverse_temperature, min_p > 0 ? logf(fminf(min_p, 1)) : LOWEST, winner};
+    if (k > 1 && sum > 0) winner = race.among(keys, k, top_p);
+    _Pragma("unroll 1") for (int round = 0; whole_row && (round == 0 || (top_p < 1 && winner != race.first)); round++) {
+      Standing standing = race.before(part, round ? winner : 0, round % 2);
+      if (round > 0 && standing.mass < top_p * sum) break;
+      winner = standing.winner;
     }
     if (cluster_rank() == 0 && threadIdx.x == 0) args.out(row) = id_of(winner);
   }
-  selection.release();
+  Selection::close();
 }

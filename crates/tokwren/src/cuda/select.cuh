@@ -1,123 +1,164 @@
 // One read of a row of logits by a cluster, which yields its best k keys, its maximum and its sum. Each block takes an
-// equal part of the row, in chunks that it holds in registers, and keeps its own candidates until the end.
+// equal part of the row, in chunks that it streams through shared memory, and keeps its own candidates until the end.
 #pragma once
+#include "async.cuh"
 #include "candidates.cuh"
 #include "cluster.cuh"
 
 constexpr int WIDTH = 16 / sizeof(Logit), CHUNK_VECTORS = 4, CHUNK_ITEMS = CHUNK_VECTORS * WIDTH;
+using Logits = Vector<Logit, WIDTH>;
+
+// One thread's share of a chunk, in shared memory that no other thread touches. Outside the part, its logits are -inf.
+struct Chunk {
+  Logits* vectors;  // THREADS apart
+  int first_id;
+
+  INLINE int id(int i) const { return first_id + u32(i) / WIDTH * WIDTH * THREADS + u32(i) % WIDTH; }
+  INLINE float logit(int i) const { return widen(reinterpret_cast<const Logit*>(vectors + u32(i) / WIDTH * THREADS)[u32(i) % WIDTH]); }
+  INLINE Key key(int i) const { return key_of(order_of(logit(i)), id(i)); }
+};
 
 // This block's part of a row, as aligned vectors. The first and last of a row may reach outside it.
 struct Part {
+  using Ring = Logits[STAGES][CHUNK_VECTORS][THREADS];
+
   const Logit* row;
-  int columns, lead, begin, end;
+  int columns, lead, begin, end, chunks;
 
   INLINE Part(const Logit* row, int columns) : row(row), columns(columns), lead(u64(row) % 16 / sizeof(Logit)) {
     int vectors = ceil_div(lead + columns, WIDTH), share = ceil_div(vectors, CLUSTER);
     begin = min(cluster_rank() * share, vectors), end = min(begin + share, vectors);
+    chunks = max(ceil_div(end - begin, CHUNK_VECTORS * THREADS), 1);
   }
 
-  INLINE int chunks() const { return ceil_div(end - begin, CHUNK_VECTORS * THREADS); }
-};
+  INLINE int end_id() const { return min(end * WIDTH - lead, columns); }
 
-// One thread's share of a chunk. Outside the part, its logits are -inf.
-struct Chunk {
-  Vector<Logit, WIDTH> vectors[CHUNK_VECTORS];
-  int first_id;
+  // Calls use(chunk, turn) for each chunk. On a pass that comes `again`, a part that fits the ring is there already.
+  template <class Use>
+  INLINE void for_each_chunk(Ring& ring, bool again, Use use) const {
+    bool resident = again && chunks <= STAGES;
+    _Pragma("unroll 1") for (int turn = 1 - STAGES; turn < chunks; turn++) {
+      if (turn + STAGES - 1 < chunks && !resident) copy(chunk(ring, turn + STAGES - 1));
+      commit_copies();
+      await_copies<STAGES - 1>();
+      if (turn >= 0) use(chunk(ring, turn), turn);
+    }
+  }
 
-  INLINE Chunk(const Part& part, int index) {
-    int first = part.begin + index * CHUNK_VECTORS * THREADS + threadIdx.x;
-    first_id = first * WIDTH - part.lead;
+ private:
+  // The first chunk, and then backwards from the last: a sorted row shows its best keys early, either way round.
+  INLINE Chunk chunk(Ring& ring, u32 turn) const {
+    int vector = begin + (turn ? chunks - turn : 0) * CHUNK_VECTORS * THREADS + threadIdx.x;
+    return {&ring[turn % STAGES][0][threadIdx.x], vector * WIDTH - lead};
+  }
+
+  INLINE void copy(const Chunk& chunk) const {
     UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) {
-      int at = id(v * WIDTH);
-      vectors[v] = Vector<Logit, WIDTH>::of([](int) { return -INFINITY; });
-      if (first + v * THREADS >= part.end) continue;
-      if (at >= 0 && at + WIDTH <= part.columns) {
-        vectors[v] = Vector<Logit, WIDTH>::load(part.row + at);
+      int id = chunk.id(v * WIDTH);
+      Logits* to = chunk.vectors + v * THREADS;
+      if (id >= 0 && id + WIDTH <= end_id()) {
+        copy_async<16>(reinterpret_cast<char*>(to), row + id);
       } else {
-        vectors[v] = Vector<Logit, WIDTH>::of([&](int i) { return u32(at + i) < part.columns ? widen(part.row[at + i]) : -INFINITY; });
+        *to = id < end_id() ? edge(row, id, columns) : Logits::of([](int) { return -INFINITY; });
       }
     }
   }
 
-  INLINE int id(int i) const { return first_id + i / WIDTH * WIDTH * THREADS + i % WIDTH; }
-  INLINE float operator[](int i) const { return vectors[i / WIDTH][i % WIDTH]; }
-  INLINE Key key(int i) const { return key_of(order_of((*this)[i]), id(i)); }
+  static __noinline__ Logits edge(const Logit* row, int id, int columns) {
+    return Logits::of([&](int i) { return u32(id + i) < columns ? widen(row[id + i]) : -INFINITY; });
+  }
 };
 
+// The n-th greatest of the warp's orders.
+INLINE u32 warp_nth(u32 order, int n) {
+  if (n == 32) return __reduce_min_sync(ALL_LANES, order);
+  u32 reached;
+  do {
+    reached = __reduce_max_sync(ALL_LANES, order);
+    n -= __popc(__ballot_sync(ALL_LANES, order == reached));
+    order = order == reached ? 0 : order;
+  } while (n > 0);
+  return reached;
+}
+
 struct Selection {
+  // A block with more keys than this cuts them back before the first block takes them.
+  static constexpr int QUOTA = 32 * THREADS / CLUSTER < CAPACITY / 4 ? 32 * THREADS / CLUSTER : CAPACITY / 4;
+
+  Part::Ring ring;
   Candidates candidates;
-  // What the other blocks of the cluster read.
-  Key best[CLUSTER > 1 ? MOST_K : 1];
   float2 warp_stats[WARPS], stats;
-  u32 warp_orders[WARPS];
+  u32 warp_orders[WARPS], block_orders[CLUSTER];
 
   // The weight of a logit in a row whose largest is `max`.
   static INLINE float weight(float logit, float max, float inverse_temperature) {
     return fast_exp2((logit - max) * (inverse_temperature * LOG2_E));
   }
 
-  // Reads this block's part. Afterwards every block must call `release` before it ends.
-  INLINE void read(const Part& part, int k, float inverse_temperature) {
+  // A block's shared memory may be reached only between these two calls, which every block makes.
+  static INLINE void open() { cluster_arrive_relaxed(), cluster_wait(); }
+  static INLINE void close() { open(); }
+
+  // Reads this block's part, and returns the whole row's maximum and sum.
+  INLINE float2 read(const Part& part, int k, float inverse_temperature) {
     float most = LOWEST, sum = 0;
     Key threshold = 0;
-    int end_id = min(part.end * WIDTH - part.lead, part.columns), chunks = part.chunks();
-    Chunk next(part, 0);
     if (threadIdx.x == 0) candidates.count = 0;
-    // The first chunk, and then backwards from the last: a sorted row shows its best keys early, either way round.
-    _Pragma("unroll 1") for (int turn = 0; turn < max(chunks, 1); turn++) {
-      Chunk chunk = next;
-      if (turn + 1 < chunks) next = Chunk(part, chunks - 1 - turn);
+    part.for_each_chunk(ring, false, [&](const Chunk& chunk, int turn) {
+      Logits vectors[CHUNK_VECTORS];
+      UNROLL for (int v = 0; v < CHUNK_VECTORS; v++) vectors[v] = chunk.vectors[v * THREADS];
+      auto logit = [&](int i) { return vectors[i / WIDTH][i % WIDTH]; };
       float largest = -INFINITY, added = 0;
-      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) largest = fmaxf(largest, chunk[i]);
+      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) largest = fmaxf(largest, logit(i));
       if (largest > most) sum *= weight(most, largest, inverse_temperature), most = largest;
-      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) added += weight(chunk[i], most, inverse_temperature);
+      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) added += weight(logit(i), most, inverse_temperature);
       sum += added;
       if (turn == 0) threshold = estimate(largest, k);
 
       // One comparison settles all but ties with the threshold, and rows so short of logits that NaN or -inf may win.
       float least = logit_of(threshold);
       u32 pending = 0;
-      UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) pending |= u32(chunk[i] >= least) << i;
       if (!(least > -INFINITY)) {
-        pending = 0;
-        UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) pending |= u32(u32(chunk.id(i)) < end_id && chunk.key(i) >= threshold) << i;
-      } else if (largest == least && chunk.first_id > id_of(threshold) && u32(threshold)) {
-        pending = 0;
+        _Pragma("unroll 1") for (int i = 0; i < CHUNK_ITEMS; i++) {
+          pending |= u32(u32(chunk.id(i)) < part.end_id() && chunk.key(i) >= threshold) << i;
+        }
+      } else if (largest > least || (largest == least && u32(threshold) <= ~u32(max(chunk.first_id, 0)))) {
+        UNROLL for (int i = 0; i < CHUNK_ITEMS; i++) pending |= u32(logit(i) >= least) << i;
       }
-      candidates.offer<CHUNK_ITEMS>(k, threshold, pending, [&](int i) { return chunk.key(i); });
-    }
+      candidates.offer(k, threshold, pending, [&](int i) { return chunk.key(i); });
+    });
 
     float2 own = merge_stats({most, sum}, inverse_temperature);
     if (lane() == 0) warp_stats[threadIdx.x / 32] = own;
     __syncthreads();
     own = merge_stats(lane() < WARPS ? warp_stats[lane()] : float2{LOWEST, 0}, inverse_temperature);
+    if (CLUSTER == 1 || k == 1 || candidates.count > QUOTA) candidates.keep_best(k);
+    if constexpr (CLUSTER == 1) return own;
     if (threadIdx.x == 0) stats = own;
-    candidates.keep_best(k);
-    for (int i = threadIdx.x; CLUSTER > 1 && i < k; i += THREADS) best[i] = i < candidates.count ? candidates.keys[i] : 0;
     cluster_sync();
+    return merge_stats(lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0}, inverse_temperature);
   }
 
-  // Leaves the best k of the whole row in `candidates.keys`, in order, and returns the row's maximum and sum.
-  INLINE float2 merge(int k, float inverse_temperature) {
-    float2 row = lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0};
+  // After a read with k = 1, the row's first key.
+  INLINE Key first() {
+    Candidates& theirs = in_block(lane() % CLUSTER, candidates);
+    Key key = theirs.keys[0];
+    return warp_max_key(theirs.count ? key : 0);
+  }
+
+  // In the first block alone: the best k of the whole row, in order.
+  INLINE const Key* best(int k) {
     if constexpr (CLUSTER > 1) {
-      constexpr int OWN = ceil_div(CLUSTER * MOST_K, THREADS);
-      // Each block has its share of k at or above this.
-      Key threshold = ~warp_max_key(~in_block(lane() % CLUSTER, best[ceil_div(k, CLUSTER) - 1])), keys[OWN];
-      UNROLL for (int i = 0; i < OWN; i++) {
-        int place = (i * THREADS + threadIdx.x) / CLUSTER, rank = threadIdx.x % CLUSTER;
-        keys[i] = place < k && rank != cluster_rank() ? in_block(rank, best[place]) : 0;
-      }
-      u32 pending = 0;
-      UNROLL for (int i = 0; i < OWN; i++) pending |= u32(keys[i] >= max(threshold, 1ull)) << i;
-      candidates.offer<OWN>(k, threshold, pending, [&](int i) { return keys[i]; });
+      constexpr int TEAM = THREADS / CLUSTER;
+      static_assert(32 * TEAM >= MOST_K);
+      const Candidates& theirs = in_block(threadIdx.x / TEAM, candidates);
+      int own = threadIdx.x < TEAM ? 0 : ceil_div(max(theirs.count - int(threadIdx.x % TEAM), 0), TEAM);
+      Key threshold;
+      candidates.offer(k, threshold, u32((1ull << own) - 1), [&](int i) { return theirs.keys[i * TEAM + threadIdx.x % TEAM]; });
       candidates.keep_best(k);
     }
-    return merge_stats(row, inverse_temperature);
+    return candidates.keys;
   }
-
-  // Keeps this block's shared memory alive until the others have read it.
-  static INLINE void release() { cluster_arrive_relaxed(), cluster_wait(); }
 
  private:
   static INLINE float2 merge_stats(float2 own, float inverse_temperature) {
@@ -125,23 +166,25 @@ struct Selection {
     return {most, warp_sum(own.y * weight(own.x, most, inverse_temperature))};
   }
 
-  // A first threshold from each thread's largest logit: every warp has its share of k at or above it.
+  // A first threshold, from each thread's largest logit: every block has its share of k at or above it.
   INLINE Key estimate(float largest, int k) {
-    u32 order = order_of(largest), reached = 0;
-    for (int wanted = k <= THREADS ? ceil_div(k, WARPS) : 0; wanted > 0;) {
-      reached = __reduce_max_sync(ALL_LANES, order);
-      wanted -= __popc(__ballot_sync(ALL_LANES, order == reached));
-      order = order == reached ? 0 : order;
-    }
+    int of_block = ceil_div(k, CLUSTER), of_warp = ceil_div(of_block, WARPS), warps = ceil_div(of_block, of_warp);
+    u32 reached = of_warp <= 32 ? warp_nth(order_of(largest), of_warp) : 0;
     if (lane() == 0) warp_orders[threadIdx.x / 32] = reached;
     __syncthreads();
-    reached = __reduce_min_sync(ALL_LANES, warp_orders[lane() % WARPS]);
+    // Lanes repeat the warps' orders, so each counts several times.
+    reached = warp_nth(warp_orders[lane() % WARPS], warps * (32 / WARPS));
+    if constexpr (CLUSTER > 1) {
+      if (threadIdx.x < CLUSTER) in_block(threadIdx.x, block_orders[cluster_rank()]) = reached;
+      cluster_sync();
+      reached = __reduce_min_sync(ALL_LANES, block_orders[lane() % CLUSTER]);
+    }
     return reached > order_of(-INFINITY) ? Key(reached) << 32 : 0;
   }
 };
 
-extern __shared__ Selection selections[];
 static_assert(sizeof(Selection) <= SHARED_BYTES);
+INLINE Selection& selection() { return *reinterpret_cast<Selection*>(shared_memory); }
 
 // The sum of `x` over the threads before this one, and over all of them.
 INLINE float2 block_scan(float x) {

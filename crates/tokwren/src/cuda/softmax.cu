@@ -78,12 +78,24 @@ struct Share {
     UNROLL for (int i = 0; i < 2 * RAGGED; i++) use(0, edges[i]);
   }
 
+  // Keeps the compiler from holding on to widened values between passes, which would double the registers. It cannot
+  // know that blockIdx.y is zero.
+  INLINE void forget() {
+    if constexpr (Item::PAIRED && ITEMS > 4) {
+      UNROLL for (int i = 0; i < ITEMS * WIDTH / 2; i++) {
+        asm volatile("add.u32 %0, %0, %1;" : "+r"(reinterpret_cast<u32*>(items)[i]) : "r"(blockIdx.y));
+      }
+    }
+  }
+
   // The statistics of this warp's part of the team.
-  INLINE void measure(Stats (&stats)[SLICES]) const {
+  INLINE void measure(Stats (&stats)[SLICES]) {
     each([&](int slice, float x) { stats[slice].max = fmaxf(stats[slice].max, x); });
     UNROLL for (Stats& one : stats) one.max = warp_max<TEAM_LANES, ACROSS>(one.max);
+    forget();
     each([&](int slice, float x) { stats[slice].sum += fast_exp(x - stats[slice].max); });
     UNROLL for (Stats& one : stats) one.sum = warp_sum<TEAM_LANES, ACROSS>(one.sum);
+    forget();
   }
 
   INLINE void store(const Args& args, const Stats (&stats)[SLICES]) const {

@@ -68,7 +68,10 @@ impl Team {
         let (block, largest_cluster) = (device.tuned("softmax.block", 512), device.largest_cluster());
 
         // A line of 128 bytes across, or down to a sector if that is what keeps the slices on chip.
-        let mut across = device.tuned("softmax.across", columns.next_power_of_two().min(128 / access.bytes).min(32));
+        let mut across = device.tuned(
+            "softmax.across",
+            columns.next_power_of_two().min(if places <= 64 { 32 } else { 128 / access.bytes }).min(32),
+        );
         while across * access.bytes > 32 && across * places > block * most_items * largest_cluster {
             across /= 2;
         }
@@ -92,6 +95,14 @@ impl Team {
         let idle = device.sms / (outer * columns.div_ceil(across));
         let blocks_for = |threads: usize, items: usize| (across * places).div_ceil(threads * items).next_power_of_two();
         let spread = blocks_for(block, 1).min(idle.next_power_of_two()).min(largest_cluster);
+        // A cluster has only its own part of the chip's bandwidth, so a few long slices are better split over all of it.
+        if idle >= 2 * largest_cluster
+            && device.tuned("softmax.scatter", 1) == 1
+            && blocks_for(block, 1) > largest_cluster
+        {
+            let down = device.tuned("softmax.scatter_block", 256) / across;
+            return team(down, places.div_ceil(down * places.div_ceil(down * idle).clamp(2, most_items)), true);
+        }
         match [block, 1024].into_iter().find(|&threads| blocks_for(threads, most_items) <= largest_cluster) {
             Some(threads) => team(threads / across, blocks_for(threads, most_items).max(spread), false),
             None => team(block / across, places.div_ceil(block / across * most_items), true),
@@ -100,8 +111,9 @@ impl Team {
 }
 
 /// A split block leaves 8 bytes for each of its columns, of which at least half are real, for 128 or more places.
+/// Blocks with fewer places are about one to an SM.
 pub(super) fn scratch_bytes(elements: usize) -> usize {
-    Scratch::room(&[elements / 4])
+    Scratch::room(&[elements / 4 + (1 << 20)])
 }
 
 pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()> {
@@ -121,7 +133,11 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
         padded: plan.out.shape()[1] as u32,
         parts: parts as u32,
     };
-    let grid = Grid { cluster, ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads) };
+    let grid = Grid {
+        cluster,
+        needs_l1: true,
+        ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
+    };
     let passes: &[usize] = if split { &[1, 2] } else { &[0] };
     passes.iter().try_for_each(|&pass| {
         let constants = constants! {

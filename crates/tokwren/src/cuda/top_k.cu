@@ -25,13 +25,12 @@ KERNEL(top_k, THREADS) {
 #include "select.cuh"
 
 KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
+  Selection::open();
   await_inputs();
-  Selection& selection = selections[0];
   u32 row = blockIdx.x / CLUSTER;
-  selection.read(Part(args.logits.at(row), args.columns), args.k, args.inverse_temperature);
+  float2 stats = selection().read(Part(args.logits.at(row), args.columns), args.k, args.inverse_temperature);
   if (cluster_rank() == 0) {
-    float2 stats = selection.merge(args.k, args.inverse_temperature);
-    const Key* keys = selection.candidates.keys;
+    const Key* keys = selection().best(args.k);
     auto weight = [&](int i) { return Selection::weight(logit_of(keys[i]), stats.x, args.inverse_temperature); };
     float sum = stats.y;
     if (args.renormalize && !isnan(sum)) {
@@ -43,7 +42,7 @@ KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
       args.ids.at(row)[i] = id_of(keys[i]), args.probabilities.at(row)[i] = sum == 0 ? 0 : weight(i) / sum;
     }
   }
-  selection.release();
+  Selection::close();
 }
 
 #endif

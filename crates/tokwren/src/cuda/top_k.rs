@@ -26,17 +26,20 @@ pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Vec<(&'
     let threads = device.tuned("top_k.threads", 512);
     let capacity = device.tuned("top_k.capacity", (4 * most_k).max(2048));
     // A row spreads over more blocks while SMs are free, and each block has enough to outweigh the merge.
-    let spread = (2 * device.sms / rows).min(columns / (4 * threads).max(8 * k)).max(1);
+    let spread = (device.sms / rows).min(columns / (4 * threads).max(8 * k)).max(1);
     let cluster = device.tuned("top_k.cluster", (1 << spread.ilog2()).min(device.largest_cluster()));
-    let shared_bytes = 8 * (capacity + most_k + threads) + 1024;
+    let (fixed_bytes, stage_bytes) = (8 * (capacity + threads) + 1024, 64 * threads);
+    let stages = device.tuned("top_k.stages", ((device.shared_bytes - 2048 - fixed_bytes) / stage_bytes).min(2));
+    let shared_bytes = fixed_bytes + stages * stage_bytes;
     let constants = constants! {
         Logit: logits.dtype,
         MOST_K: most_k,
         CAPACITY: capacity,
         THREADS: threads,
         CLUSTER: cluster,
+        STAGES: stages,
         SHARED_BYTES: shared_bytes,
-        BLOCKS_PER_SM: device.tuned("top_k.blocks_per_sm", if rows * cluster <= device.sms { 1 } else { 1024 / threads }),
+        BLOCKS_PER_SM: device.tuned("top_k.blocks_per_sm", (device.shared_bytes / (shared_bytes + 1024)).min(1024 / threads).max(1)),
     };
     (constants, Grid { shared_bytes, cluster, ..Grid::new(rows * cluster, threads) })
 }

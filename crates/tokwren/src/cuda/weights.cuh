@@ -7,7 +7,7 @@
 #if PACKED
 
 // MXFP4. Tiles follow each other along a row of tiles. Each has 16 bytes for each lane, one word to an operand, and then
-// four scales for each g: its two rows' first blocks, and their second blocks. `pack.rs` makes them.
+// a word of four scales for each g. `pack.rs` makes them.
 constexpr int WEIGHT_TILE_BYTES = 544, WEIGHT_PARTS = 1;
 
 struct WeightCursor {
@@ -18,11 +18,14 @@ struct WeightCursor {
     at = args.weights.data + tile * WEIGHT_TILE_BYTES + 16 * lane();
   }
 
-  // Copies a tile and moves on to the next, which may begin the next row of tiles.
-  INLINE void copy_next(const Args&, char* to) {
-    copy_async<16>(to + 16 * lane(), at);
-    if (lane() < 2) copy_async<16>(to + 512 + 16 * lane(), at + 512);
-    at += WEIGHT_TILE_BYTES;
+  // Copies the next COUNT tiles, or the `left` that there are. They may run on into the next row of tiles.
+  template <int COUNT = 1>
+  INLINE void copy_next(const Args&, char* to, int left = COUNT) {
+    int bytes = min(left, COUNT) * WEIGHT_TILE_BYTES - 16 * lane();
+    UNROLL for (int byte = 0; byte < COUNT * WEIGHT_TILE_BYTES; byte += 512) {
+      if (byte < bytes) copy_async<16>(to + 16 * lane() + byte, at + byte);
+    }
+    at += COUNT * WEIGHT_TILE_BYTES;
   }
 };
 
@@ -32,20 +35,26 @@ struct WeightTile {
 
   INLINE WeightTile() {}
   INLINE explicit WeightTile(const char* tile)
-      : words(reinterpret_cast<const uint4*>(tile)[lane()]), scales(reinterpret_cast<const u32*>(tile + 512)[lane() / 4]) {}
+      : words(reinterpret_cast<const uint4*>(tile)[lane()]),
+        scales(reinterpret_cast<const u32*>(tile + 512)[lane() / 4]) {}
 
   // A code whose bits sit at bf16's sign, lowest two exponent bits and highest mantissa bit is its value times 2^-126.
-  // Three codes of each 16 bits get there with one shift, and the fourth is gathered from the bits left over.
+  // A word's bits are so arranged that nine instructions bring its four pairs of codes there.
   INLINE void operand(int step, u32 (&a)[WEIGHT_PARTS][4]) const {
-    constexpr u32 FIELDS = 0x81c081c0, EXPONENT_ONE = 0x00800080;
+    constexpr u32 FIELDS = 0x81c081c0, EXPONENTS = 0x7f807f80, EXPONENT_ONE = 0x00800080;
     u32 word = step == 0 ? words.x : step == 1 ? words.y : step == 2 ? words.z : words.w;
-    u32 fourth = (word << 1 & 0x80008000) | (word >> 3 & 0x01800180) | (word >> 7 & 0x00400040);
-    u32 codes[] = {word & FIELDS, word << 3 & FIELDS, word << 6 & FIELDS, fourth};
+    u32 codes[] = {word & FIELDS, word << 4 & FIELDS, __funnelshift_l(word, word, 10) & FIELDS,
+                   (word << 6 & 0x80c080c0) | (word >> 2 & 0x01000100)};
+    // The block's scales for both rows, as powers of two that also undo the 2^-126.
+    u32 powers = (step < 2 ? scales : __funnelshift_r(scales, scales, 8)) & EXPONENTS, rest;
+    if constexpr (WIDE_SCALES) {
+      // Those overflow for scale bytes past 128, so the bytes are stored as they came, and it takes two products.
+      rest = __vmaxu2(powers, 128 * EXPONENT_ONE) - EXPONENT_ONE;
+      powers = __vminu2(powers, 128 * EXPONENT_ONE) + 126 * EXPONENT_ONE;
+    }
     UNROLL for (int i = 0; i < 4; i++) {
-      u32 e = __byte_perm(scales, 0, 0x4440 + step / 2 * 2 + i % 2);
-      // 2^(e - 1) undoes the 2^-126 as well, but fits bf16 only up to e = 128.
-      a[0][i] = multiply_bf16_pairs(codes[i], (WIDE_SCALES ? min(e, 128u) : e) * EXPONENT_ONE + 126 * EXPONENT_ONE);
-      if constexpr (WIDE_SCALES) a[0][i] = multiply_bf16_pairs(a[0][i], (max(e, 128u) - 1) * EXPONENT_ONE);
+      a[0][i] = scale_bf16_pair(codes[i], powers, i % 2);
+      if constexpr (WIDE_SCALES) a[0][i] = scale_bf16_pair(a[0][i], rest, i % 2);
     }
   }
 };
@@ -63,7 +72,10 @@ struct WeightCursor {
   INLINE WeightCursor(const Args& args, int expert, int row_tile, int column_tile)
       : matrix(args.weights.at(expert)), first_row(row_tile * TILE_ROWS), column_tile(column_tile) {}
 
-  INLINE void copy_next(const Args& args, char* to) {
+  template <int COUNT = 1>
+INLINE void copy_next(const Args& args, char* to, int left = COUNT) {
+static_assert(COUNT == 1);
+if (left <= 0) return;
     constexpr int PER_ROW = WeightRows::STRIDE / COPY_BYTES, STEPS = TILE_ROWS * PER_ROW / 32;
     _Pragma("unroll (COPY_BYTES == 16 ? STEPS : 1)") for (int step = 0; step < STEPS; step++) {
       int place = u32(32 * step + lane()) / PER_ROW, byte = u32(32 * step + lane()) % PER_ROW * COPY_BYTES;
