@@ -1,6 +1,6 @@
 //! `check` and `bench` without the hub or a tokenizer: quick to build, and small enough to copy to a GPU host.
 
-use std::{path::PathBuf, process::ExitCode};
+use std::{ops::ControlFlow, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
@@ -53,7 +53,8 @@ fn run<B: Backend>(open: impl Fn() -> tokwren::Result<B>, command: Command, coun
         Command::Check { filter, jobs } => {
             let backends = (0..jobs).map(|_| open()).collect::<Result<Vec<_>, _>>()?;
             tokwren_check::check(&backends, &filter, |outcome| {
-                tally(outcome.error.map(|error| format!("{}: {error}", outcome.case)))
+                tally(outcome.error.map(|error| format!("{}: {error}", outcome.case)));
+                ControlFlow::Continue(())
             });
         }
         Command::Bench { families, cases, case } => {

@@ -1,6 +1,6 @@
 //! Running the conformance cases.
 
-use std::sync::Mutex;
+use std::{ops::ControlFlow, sync::Mutex};
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
@@ -74,10 +74,11 @@ impl<B: Backend> Suite<B> {
     }
 }
 
-/// Runs the cases whose names contain any of the comma-separated parts of `filter`, and reports each as it ends.
+/// Runs the cases whose names contain any of the comma-separated parts of `filter`, and reports each as it ends, until
+/// `report` breaks.
 ///
 /// Each of `backends` gets a thread, which is how compiling kernels is spread over the cores.
-pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcome) + Send) {
+pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcome) -> ControlFlow<()> + Send) {
     let mut suite = Suite(Vec::new());
     cases::add_all(&mut suite);
     let wanted = suite.0.into_iter().filter(|(name, _)| filter.split(',').any(|part| name.contains(part)));
@@ -99,7 +100,9 @@ pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcom
                         error: error.map(|error| format!("{error:#}")),
                         skipped,
                     };
-                    report.lock().map(|mut report| report(outcome)).ok();
+                    if !report.lock().is_ok_and(|mut report| report(outcome).is_continue()) {
+                        break;
+                    }
                 }
             });
         }

@@ -1,2 +1,69 @@
-//! x
-fn main() {}
+//! The `tokwren` command.
+
+mod arguments;
+mod channels;
+mod commands;
+mod files;
+mod model;
+mod output;
+mod prompts;
+mod template;
+mod text;
+
+use std::process::ExitCode;
+
+use anyhow::{Result, bail};
+use clap::Parser;
+use tokwren::{Backend, Cpu, Cuda};
+
+use crate::{
+    arguments::{Arguments, BackendName, Command},
+    output::note,
+};
+
+/// Runs the command on `backend`. `another` opens more like it, which is how `check` compiles kernels in parallel.
+fn run_on<B: Backend>(
+    mut backend: B,
+    another: Option<&dyn Fn() -> tokwren::Result<B>>,
+    arguments: &Arguments,
+) -> Result<()> {
+    let json = arguments.json;
+    match &arguments.command {
+        Command::Run(run) => commands::run(&mut backend, run, json),
+        Command::Score(score) => commands::score(&mut backend, score, json),
+        Command::Bench(bench) => commands::bench(&mut backend, bench, json),
+        Command::Check { filter } => {
+            let more = another.into_iter().flat_map(|open| (1..arguments.threads().min(8)).map(move |_| open()));
+            commands::check(&[Ok(backend)].into_iter().chain(more).collect::<Result<Vec<_>, _>>()?, filter, json)
+        }
+    }
+}
+
+fn run(arguments: &Arguments) -> Result<()> {
+    // Loading and packing weights use the global pool.
+    rayon::ThreadPoolBuilder::new().num_threads(arguments.threads()).build_global()?;
+    let cuda = || Cuda::new(0);
+    match arguments.backend {
+        BackendName::Cuda => return run_on(cuda()?, Some(&cuda), arguments),
+        BackendName::Wgpu => bail!("this version has no wgpu back end; use --backend cuda or --backend cpu"),
+        BackendName::Auto => match cuda() {
+            Ok(backend) => return run_on(backend, Some(&cuda), arguments),
+            Err(tokwren::Error::NoDevice(_)) => {}
+            Err(error) => note!("passing over the NVIDIA GPU: {error}"),
+        },
+        BackendName::Cpu => {}
+    }
+    run_on(Cpu::with_threads(arguments.threads())?, None, arguments)
+}
+
+fn main() -> ExitCode {
+    match run(&Arguments::parse()) {
+        Ok(()) => ExitCode::SUCCESS,
+        // Whoever reads our output has all that they wanted.
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) => {
+            output::report(&error);
+            ExitCode::FAILURE
+        }
+    }
+}

@@ -2,7 +2,7 @@
 #pragma once
 #include "common.cuh"
 
-extern __shared__ __align__(16) char shared_memory[];
+extern __shared__ __align__(128) char shared_memory[];
 
 INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_shared(pointer)); }
 
@@ -11,10 +11,12 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 template <int BYTES>
 INLINE void copy_async(char* to, const void* from, int valid = BYTES) {
   if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid)
+    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
+                 "r"(valid)
                  : "memory");
   } else if constexpr (BYTES >= 4) {
-    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid), "n"(BYTES)
+    asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid),
+                 "n"(BYTES)
                  : "memory");
   } else if constexpr (BYTES == 2) {
     *reinterpret_cast<u16*>(to) = valid ? *static_cast<const u16*>(from) : 0;
@@ -22,8 +24,6 @@ INLINE void copy_async(char* to, const void* from, int valid = BYTES) {
     *to = valid ? *static_cast<const char*>(from) : 0;
   }
 }
-
-INLINE void prefetch(const void* at) { asm volatile("prefetch.global.L1 [%0];" ::"l"(at)); }
 
 // Closes a group of this thread's copies.
 INLINE void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }

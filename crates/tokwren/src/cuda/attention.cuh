@@ -39,7 +39,8 @@ struct Sequence {
   int index, first_token, queries, length, start;
   bool overlong;
 
-  INLINE Sequence(const Args& args, int index) : index(index), first_token(index * args.queries), queries(args.queries) {
+  INLINE Sequence(const Args& args, int index)
+      : index(index), first_token(index * args.queries), queries(args.queries) {
     length = args.lengths ? args.lengths(index) : args.capacity;
     start = args.starts ? max(args.starts(index), 0) : 0;
     if (args.query_offsets) {
@@ -48,6 +49,10 @@ struct Sequence {
     }
     overlong = length > args.capacity;
     length = overlong ? 0 : max(length, 0);
+  }
+
+  static INLINE void prefetch(const Args& args, int index) {
+    if (args.lengths) ::prefetch(args.lengths.at(index));
   }
 
   bool operator==(const Sequence&) const = default;
@@ -119,7 +124,8 @@ struct Destination {
 
   // What the row's weighted values are multiplied by. One caller per row also writes its log-sum-exp.
   INLINE float factor(const Args& args, float max, float sum, bool write_lse) const {
-    float most = fmaxf(max + shift, sink), own = fast_exp2(max + shift - most), total = sum * own + fast_exp2(sink - most);
+    float most = fmaxf(max + shift, sink), own = fast_exp2(max + shift - most),
+          total = sum * own + fast_exp2(sink - most);
     if (write_lse && args.lse) args.lse(token, head) = (most + __log2f(total)) * LN_2;
     return total == 0 ? 0 : __fdividef(own * v_scale, total);
   }

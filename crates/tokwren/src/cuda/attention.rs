@@ -94,15 +94,14 @@ struct Decode {
 
 impl Decode {
     fn choose(device: &Device, shape: &Shape) -> Self {
-        let (rows, tile_bytes) = (if shape.rows <= 8 { 8 } else { 16 }, shape.tile_bytes());
+        let (rows, tile_bytes) = (if shape.rows <= 8 && !shape.batch_invariant { 8 } else { 16 }, shape.tile_bytes());
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
         // With many units, small blocks hide the pause between one unit and the next behind each other.
         let wanted = if shape.batch_invariant { 1 } else { units.div_ceil(device.sms).next_power_of_two().min(4) };
         // Enough bytes in flight to cover memory's latency. More only makes some SMs finish later than others.
-        let in_flight =
-            (device.tuned("decode.kib", if wanted == 1 { 72 } else { 136 }) << 10).min(4 * device.shared_for(4));
-        let most_warps = device.tuned("decode.sm_warps", if wanted > 1 && rows * shape.dim <= 8 * 64 { 16 } else { 8 });
+        let in_flight = (device.tuned("decode.kib", 72) << 10).min(4 * device.shared_for(4));
+        let most_warps = device.tuned("decode.sm_warps", 8);
         let fit = (in_flight.max(136 << 10).min(4 * device.shared_for(4)) / (2 * tile_bytes)).max(1);
         let sm_warps = most_warps.min(1 << fit.ilog2());
         let stages = (in_flight / (sm_warps * tile_bytes)).clamp(2, 6);

@@ -52,7 +52,8 @@ struct Quad {
   }
 
   INLINE void write(const Args& args, const Destination& destination, int dimension) const {
-    float factor = destination.factor(args, max, sum, dimension == 0), four[] = {values.x, values.y, values.z, values.w};
+    float factor = destination.factor(args, max, sum, dimension == 0),
+          four[] = {values.x, values.y, values.z, values.w};
     destination.write<4>(args, dimension, [&](int i) { return four[i] * factor; });
   }
 };
@@ -60,7 +61,8 @@ struct Quad {
 // Calls use(row, dimension) for each quad of some rows, across the block.
 template <class Use>
 INLINE void for_each_quad(int rows, Use use) {
-  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS) use(i / (DIM / 4), i % (DIM / 4) * 4);
+  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS)
+      use(i / (DIM / 4), i % (DIM / 4) * 4);
 }
 
 // A sequence's place on the line.
@@ -114,14 +116,16 @@ INLINE bool attend(const Args& args, Walk& walk, const Units& units, int kv_head
   int first = begin + warp(), pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = source.page(args, first + i * WARPS);
   if (walk.guessing) await_inputs();
+  // Small loads go before the copies, or they would queue behind them.
   int checked[STAGES], page = source.page(args, first + STAGES * WARPS), stage = 0;
   UNROLL for (int i = 0; i < STAGES; i++) checked[i] = walk.guessing ? source.page(args, first + i * WARPS) : pages[i];
+  for (int i = lane(); walk.guessing && i < args.sequences; i += 32) Sequence::prefetch(args, i);
+  WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
+  if (args.sinks) prefetch(args.sinks.at(kv_head * RATIO + lane() % RATIO));
   UNROLL for (int i = 0; i < STAGES; i++) {
     if (first + i * WARPS < end) source.copy(args, ring + i * TILE_BYTES, first + i * WARPS, pages[i]);
     commit_copies();
-    if (i == 0 && args.sinks) prefetch(args.sinks.at(kv_head * RATIO + lane() % RATIO));
   }
-  WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
   if (walk.guessing) {
     bool right = walk.holds(args, units);
     UNROLL for (int i = 0; i < STAGES; i++) right &= checked[i] == pages[i];
@@ -158,14 +162,18 @@ INLINE bool arrives_last(u32* arrivals, int blocks) {
   __syncthreads();
   u32 earlier = 0;
   if (threadIdx.x == 0) {
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(arrivals), "r"(blocks - 1) : "memory");
+    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
+                 : "=r"(earlier)
+                 : "l"(arrivals), "r"(blocks - 1)
+                 : "memory");
   }
   return __syncthreads_or(earlier == blocks - 1);
 }
 
 // Does this block's share of one unit of the current sequence, unless the walk was a wrong guess.
 INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit) {
-  int place = walk.place + unit * units.weight, offset = blockIdx.x * walk.share - place, first_block = blockIdx.x, blocks = 1;
+  int place = walk.place + unit * units.weight, offset = blockIdx.x * walk.share - place, first_block = blockIdx.x,
+      blocks = 1;
   int begin = max(offset, 0), end = min(offset + walk.share, units.tiles);
   if (units.tiles <= args.unsplit) {
     if (offset > 0) return true;
@@ -181,11 +189,14 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
   __syncthreads();
 
   // A block has at most two split units: one that it starts, and one that it joins.
-  auto partial_of = [&](int block) -> Partial& { return reinterpret_cast<Partial*>(args.partials)[2 * block + (block == first_block)]; };
+  auto partial_of = [&](int block) -> Partial& {
+    return reinterpret_cast<Partial*>(args.partials)[2 * block + (block == first_block)];
+  };
   auto destination = [&](int row) { return Destination(args, units.sequence, kv_head, first_row + row); };
   for_each_quad(rows, [&](int row, int dimension) {
     Quad quad;
-    quad.merge<WARPS>(row, dimension, WARPS, [](int i) -> Partial& { return *reinterpret_cast<Partial*>(shared_memory + i * WARP_BYTES); });
+    quad.merge<WARPS>(row, dimension, WARPS,
+                      [](int i) -> Partial& { return *reinterpret_cast<Partial*>(shared_memory + i * WARP_BYTES); });
     if (blocks == 1) return quad.write(args, destination(row), dimension);
     *reinterpret_cast<float4*>(&partial_of(blockIdx.x).values[row][dimension]) = quad.values;
     if (dimension == 0) partial_of(blockIdx.x).max_and_sum[row] = {quad.max, quad.sum};
@@ -203,10 +214,12 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
 
 // The tokens of no sequence see no key.
 INLINE void write_padding(const Args& args) {
-  int first = clamp(args.query_offsets(0), 0, args.tokens), end = clamp(args.query_offsets(args.sequences), first, args.tokens);
+  int first = clamp(args.query_offsets(0), 0, args.tokens),
+      end = clamp(args.query_offsets(args.sequences), first, args.tokens);
   for (int i = blockIdx.x; i < args.tokens - (end - first); i += gridDim.x) {
     int token = i < first ? i : i + (end - first);
-    for_each_quad(args.kv_heads * RATIO, [&](int head, int dimension) { Quad().write(args, Destination(args, token, head), dimension); });
+    for_each_quad(args.kv_heads * RATIO,
+                  [&](int head, int dimension) { Quad().write(args, Destination(args, token, head), dimension); });
   }
 }
 
@@ -215,7 +228,8 @@ INLINE bool run_share(const Args& args, bool guessing) {
   Walk walk{.total = measure_line(args, 0).x, .guessing = guessing};
   walk.share = ceil_div(walk.total, gridDim.x);
   int begin = blockIdx.x * walk.share, end = begin + walk.share;
-  int sequence = args.sequences == 1 ? 0 : find_sequence(args, begin, walk.place, [&](int i) { return Units(args, i).size(); });
+  int sequence =
+      args.sequences == 1 ? 0 : find_sequence(args, begin, walk.place, [&](int i) { return Units(args, i).size(); });
   for (; sequence < args.sequences && walk.place < end; sequence++) {
     Units units(args, sequence);
     int unit = u32(max(begin - walk.place, 0)) / units.weight;

@@ -28,14 +28,16 @@ KERNEL(attention_prefill, 32 * WARPS, BLOCKS_PER_SM) {
   int index = find_sequence(args, place, before, [&](int i) { return row_tiles(args, Sequence(args, i)); });
   if (index == args.sequences) return;
   Sequence sequence(args, index);
-  int rows_in_all = sequence.queries * RATIO, block_row = (row_tiles(args, sequence) - 1 - (place - before)) * BLOCK_ROWS;
+  int rows_in_all = sequence.queries * RATIO,
+      block_row = (row_tiles(args, sequence) - 1 - (place - before)) * BLOCK_ROWS;
   int end_query = ceil_div(min(block_row + BLOCK_ROWS, rows_in_all), RATIO), first_row = block_row + warp() * WARP_ROWS;
   TileSource source{index, kv_head, sequence.visible<32>(args, block_row / RATIO, end_query)};
   int steps = ceil_div(source.tiles(), TILES), own_tile = warp(), page = source.page(args, own_tile);
 
   auto copy_stage = [&](int step) {
     if (step < steps && own_tile < TILES) {
-      source.copy(args, shared_memory + step % STAGES * STAGE_BYTES + own_tile * TILE_BYTES, step * TILES + own_tile, page);
+      source.copy(args, shared_memory + step % STAGES * STAGE_BYTES + own_tile * TILE_BYTES, step * TILES + own_tile,
+                  page);
       page = source.page(args, (step + 1) * TILES + own_tile);
     }
     commit_copies();
@@ -47,7 +49,8 @@ KERNEL(attention_prefill, 32 * WARPS, BLOCKS_PER_SM) {
     await_copies<STAGES - 2>();
     __syncthreads();
     copy_stage(step + STAGES - 1);
-    rows.attend<TILES>(args, shared_memory + step % STAGES * STAGE_BYTES, source.first_key() + step * TILES * TILE_KEYS);
+    rows.attend<TILES>(args, shared_memory + step % STAGES * STAGE_BYTES,
+                       source.first_key() + step * TILES * TILE_KEYS);
   }
 
   UNROLL for (int own = 0; own < rows.OWN; own++) {

@@ -2,10 +2,11 @@
 #pragma once
 #include "attention_tile.cuh"
 
-// HEIGHT is 8, 16 or 32. With 8, the lower half of each product is idle, and costs no registers.
+// HEIGHT is 8, 16 or 32. With 8, the lower half of each product is idle, so it takes other dimensions of the same
+// rows, and costs no registers.
 template <int HEIGHT>
 struct WarpRows {
-  static constexpr int OWN = HEIGHT / 8, PRODUCTS = ceil_div(HEIGHT, 16);
+  static constexpr int OWN = HEIGHT / 8;
   // Values that lie side by side in one lane.
   static constexpr int RUN = EIGHT_BIT ? 4 : 2;
 
@@ -32,7 +33,8 @@ struct WarpRows {
       int position = sequence.position(args, index / RATIO);
       visible[own] = sequence.seen_from(args, position, position);
       max[own] = LOWEST;
-      if constexpr (ALIBI) anchor[own] = sequence.anchor(args, index / RATIO), slope[own] = widen(args.slopes(head)) * LOG2_E;
+      if constexpr (ALIBI)
+        anchor[own] = sequence.anchor(args, index / RATIO), slope[own] = widen(args.slopes(head)) * LOG2_E;
     }
   }
 
@@ -41,9 +43,18 @@ struct WarpRows {
   INLINE void attend(const Args& args, const char* tiles, int first) {
     float scores[OWN][2 * COUNT][2] = {};
     UNROLL for (int tile = 0; tile < COUNT; tile++) {
+      [[maybe_unused]] float folded[2][2][4] = {};
       for_each_key_operand(tiles + tile * TILE_BYTES, [&](int step, int eighth, u32 b0, u32 b1) {
-        multiply(scores, 2 * tile + eighth, b0, b1, [&](int own, int half) { return query[own][step][half]; });
+        if constexpr (OWN > 1) {
+          multiply(scores, 2 * tile + eighth, b0, b1, [&](int own, int half) { return query[own][step][half]; });
+        } else {
+          // The operand holds an even step above an odd one, and only the half that matches the keys is used.
+          auto &even = query[0][step & ~1], &odd = query[0][min(step | 1, QUERY_STEPS - 1)];
+          mma<Q>(folded[eighth][step % 2], {even[0], odd[0], even[1], odd[1]}, b0, b1);
+        }
       });
+      UNROLL for (int i = 0; i < 4 && OWN == 1; i++) scores[0][2 * tile + i / 2][i % 2] =
+          folded[i / 2][0][i % 2] + folded[i / 2][1][2 + i % 2];
     }
     UNROLL for (int own = 0; own < OWN; own++) weigh(args, own, scores[own], first);
     UNROLL for (int tile = 0; tile < COUNT; tile++) {
@@ -83,12 +94,16 @@ struct WarpRows {
   // sums[own][block] += a(own) * b, for all rows.
   template <int BLOCKS, class A>
   static INLINE void multiply(float (&sums)[OWN][BLOCKS][2], int block, u32 b0, u32 b1, A a) {
-    UNROLL for (int product = 0; product < PRODUCTS; product++) {
-      int upper = 2 * product, lower = OWN > 1 ? upper + 1 : upper;
-      float c[] = {sums[upper][block][0], sums[upper][block][1], OWN > 1 ? sums[lower][block][0] : 0, OWN > 1 ? sums[lower][block][1] : 0};
-      mma<Q>(c, {a(upper, 0), OWN > 1 ? a(lower, 0) : 0, a(upper, 1), OWN > 1 ? a(lower, 1) : 0}, b0, b1);
-      sums[upper][block][0] = c[0], sums[upper][block][1] = c[1];
-      if (OWN > 1) sums[lower][block][0] = c[2], sums[lower][block][1] = c[3];
+    UNROLL for (int product = 0; product < ceil_div(OWN, 2); product++) {
+      // With 8 rows, the first half of the blocks lies above the second, and the operand is zero for the other one.
+      int upper = 2 * product, lower = OWN > 1 ? upper + 1 : 0;
+      auto &top = sums[upper][OWN > 1 ? block : block % (BLOCKS / 2)],
+           &bottom = sums[lower][OWN > 1 ? block : block % (BLOCKS / 2) + BLOCKS / 2];
+      bool above = OWN > 1 || block < BLOCKS / 2, below = OWN > 1 || !above;
+      float c[] = {top[0], top[1], bottom[0], bottom[1]};
+      mma<Q>(c, {above ? a(upper, 0) : 0, below ? a(lower, 0) : 0, above ? a(upper, 1) : 0, below ? a(lower, 1) : 0},
+             b0, b1);
+      top[0] = c[0], top[1] = c[1], bottom[0] = c[2], bottom[1] = c[3];
     }
   }
 
@@ -96,7 +111,8 @@ struct WarpRows {
   template <int EIGHTHS>
   INLINE void weigh(const Args& args, int own, float (&scores)[EIGHTHS][2], int first) {
     auto each = [&](auto change) {
-      UNROLL for (int i = 0; i < 2 * EIGHTHS; i++) change(scores[i / 2][i % 2], first + i / 2 * 8 + lane() % 4 * 2 + i % 2);
+      UNROLL for (int i = 0; i < 2 * EIGHTHS; i++)
+          change(scores[i / 2][i % 2], first + i / 2 * 8 + lane() % 4 * 2 + i % 2);
     };
     each([&](float& x, int key) {
       x *= scale;

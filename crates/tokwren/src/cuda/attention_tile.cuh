@@ -40,7 +40,8 @@ struct TileSource {
   // Lanes follow each other in memory: along a key, or across keys if those are packed in chunks.
   template <int CHUNK>
   INLINE void copy_half(const Args& args, const Tensor<const Cache, 4>& cache, char* to, int first, int pages) {
-    constexpr int PER_KEY = KEY_BYTES / COPY_BYTES, VALUES = COPY_BYTES / sizeof(Cache), STEPS = TILE_KEYS * PER_KEY / 32;
+    constexpr int PER_KEY = KEY_BYTES / COPY_BYTES, VALUES = COPY_BYTES / sizeof(Cache),
+                  STEPS = TILE_KEYS * PER_KEY / 32;
     constexpr bool SMALL_PAGES = PAGE > 0 && PAGE < TILE_KEYS;
     i64 slot_stride = SLOTS_ADJACENT ? CHUNK : cache.stride[2];
     const Cache* base = cache.at(SMALL_PAGES ? 0 : pages, kv_head) + (PAGE ? first & (PAGE - 1) : first) * slot_stride;
@@ -50,7 +51,8 @@ struct TileSource {
     _Pragma("unroll (COPY_BYTES >= 8 ? STEPS : 1)") for (int step = 0; step < STEPS; step++) {
       u32 flat = 32 * step + own;
       int key = CHUNK < DIM ? own % TILE_KEYS : REGULAR ? own / PER_KEY + step * (32 / PER_KEY) : flat / PER_KEY;
-      int piece = CHUNK < DIM ? own / TILE_KEYS + 2 * step : (REGULAR ? own : flat) % PER_KEY, dimension = piece * VALUES;
+      int piece = CHUNK < DIM ? own / TILE_KEYS + 2 * step : (REGULAR ? own : flat) % PER_KEY,
+          dimension = piece * VALUES;
       int page = SMALL_PAGES ? __shfl_sync(ALL_LANES, pages, key) : pages;
       const Cache* from = base;
       if constexpr (SLOTS_ADJACENT && !SMALL_PAGES && CHUNK == PADDED_DIM) {
@@ -118,8 +120,11 @@ INLINE void for_each_value_operand(const char* tile, Use use) {
   const char* values = tile + HALF_TILE_BYTES;
   UNROLL for (int span = 0; span < KEY_BYTES / 32; span++) {
     if constexpr (same<Cache, f32>) {
-      auto value = [&](int key) { return *reinterpret_cast<const u32*>(values + KeyRows::offset(key, 32 * span + lane() / 4 * 4)); };
-      UNROLL for (int step = 0; step < 2; step++) use(span, step, value(8 * step + lane() % 4 * 2), value(8 * step + lane() % 4 * 2 + 1));
+      auto value = [&](int key) {
+        return *reinterpret_cast<const u32*>(values + KeyRows::offset(key, 32 * span + lane() / 4 * 4));
+      };
+      UNROLL for (int step = 0; step < 2; step++)
+          use(span, step, value(8 * step + lane() % 4 * 2), value(8 * step + lane() % 4 * 2 + 1));
     } else {
       u32 m[4];
       load_matrices_transposed(m, values + KeyRows::offset(lane() % 16, 32 * span + lane() / 16 * 16));

@@ -9,13 +9,12 @@ struct Args {
   Tensor<Cache, 4> k, v;
   Tensor<const float> k_scale, v_scale, cos, sin;
   Tensor<const int> positions, slots;
-  int q_heads, kv_heads, dim, k_chunk, pages, page_slots, pairs, table_positions;
+  int q_heads, kv_heads, dim, pages, page_slots, pairs, table_positions;
 };
 
 // Calls store(dimension, value) for each of the first `pairs` pairs of a head, rotated if it is among the `rotated`.
 template <class T, class Store>
-INLINE void for_each_pair(const Args& args, int token, const T* head, int pairs, int rotated, Store store) {
-  u32 position = rotated ? args.positions(token) : 0;
+INLINE void for_each_pair(const Args& args, u32 position, const T* head, int pairs, int rotated, Store store) {
   for (int pair = lane(); pair < pairs; pair += 32) {
     bool apart = pair < rotated && !INTERLEAVED;
     int i = apart ? pair : 2 * pair, j = apart ? pair + rotated : 2 * pair + 1;
@@ -31,26 +30,35 @@ INLINE void for_each_pair(const Args& args, int token, const T* head, int pairs,
 }
 
 KERNEL(cache, THREADS) {
-  await_inputs();
   int token = blockIdx.x, head = blockIdx.y * (THREADS / 32) + warp();
+  // The position is rarely the work of the kernel just before, so it is worth fetching its angles on a guess.
+  if (u32 guess = args.pairs ? args.positions(token) : -1; guess < args.table_positions && lane() < args.pairs) {
+    prefetch(args.cos.at(guess) + lane()), prefetch(args.sin.at(guess) + lane());
+  }
+  await_inputs();
+  u32 position = args.pairs ? args.positions(token) : 0;
   if (head < args.q_heads) {
     Q* query = args.queries.at(token, head);
-    return for_each_pair(args, token, query, args.pairs, args.pairs, [&](int i, float x) { query[i] = narrow<Q>(x); });
+    return for_each_pair(args, position, query, args.pairs, args.pairs,
+                         [&](int i, float x) { query[i] = narrow<Q>(x); });
   }
   head -= args.q_heads;
   if (head >= 2 * args.kv_heads) return;
 
-  int slot = args.slots(token), page = u32(slot) / args.page_slots, place = u32(slot) % args.page_slots;
+  int slot = args.slots(token);
   auto into = [&](const Tensor<Cache, 4>& cache, const Tensor<const float>& scales, int chunk) {
     return [&, chunk, scale = scales ? scales(head) : 1](int i, float x) {
+      int page = u32(slot) / args.page_slots, place = u32(slot) % args.page_slots;
       if (slot < 0 || page >= args.pages) return;
-      cache.at(page, head, place, i / chunk)[i % chunk] = narrow<Cache>(sizeof(Cache) == 1 ? x / scale : x);
+      cache.at(page, head, place, chunk ? i / chunk : 0)[chunk ? i % chunk : i] =
+          narrow<Cache>(sizeof(Cache) == 1 ? x / scale : x);
     };
   };
   if (head < args.kv_heads) {
-    for_each_pair(args, token, args.k_new.at(token, head), args.dim / 2, args.pairs, into(args.k, args.k_scale, args.k_chunk));
+    for_each_pair(args, position, args.k_new.at(token, head), args.dim / 2, args.pairs,
+                  into(args.k, args.k_scale, KEY_CHUNK));
   } else {
     head -= args.kv_heads;
-    for_each_pair(args, token, args.v_new.at(token, head), args.dim / 2, 0, into(args.v, args.v_scale, args.dim));
+    for_each_pair(args, position, args.v_new.at(token, head), args.dim / 2, 0, into(args.v, args.v_scale, 0));
   }
 }

@@ -20,7 +20,7 @@ struct Args {
     q_heads: u32,
     kv_heads: u32,
     dim: u32,
-    k_chunk: u32,
+
     pages: u32,
     page_slots: u32,
     pairs: u32,
@@ -45,15 +45,16 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &CacheWritePlan) -> Result<()> {
         q_heads: q_heads as u32,
         kv_heads: kv_heads as u32,
         dim: dim as u32,
-        k_chunk: cache[0].map_or(dim, |k| k.shape()[4]) as u32,
+
         pages: if page_slots == 0 { 0 } else { pages.min(i32::MAX as usize) as u32 },
         page_slots: page_slots.max(1) as u32,
         pairs: rotation.map_or(0, |rotation| rotation.cos.shape()[1]) as u32,
         table_positions: rotation.map_or(0, |rotation| rotation.cos.shape()[0]) as u32,
     };
     let grid = Grid::warp_per_head(tokens, (q_heads + 2 * kv_heads).max(1));
+    let key_chunk = cache[0].map(|k| k.shape()[4]).filter(|&chunk| chunk < dim).unwrap_or(0);
     let interleaved = rotation.is_some_and(|rotation| rotation.interleaved);
-    let constants = constants!(Q: queries, NewK: new[0], NewV: new[1], Cache: cache[0], INTERLEAVED: interleaved, THREADS: grid.threads);
+    let constants = constants!(Q: queries, NewK: new[0], NewV: new[1], Cache: cache[0], KEY_CHUNK: key_chunk, INTERLEAVED: interleaved, THREADS: grid.threads);
     // SAFETY: the arguments are those of a validated plan.
     unsafe { cuda.launch("cache", constants, grid, &args) }
 }

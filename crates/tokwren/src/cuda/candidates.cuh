@@ -50,7 +50,8 @@ struct Candidates {
   INLINE void rank_all(int k, int held) {
     Key own = keys[threadIdx.x / 4];
     int place = 0;
-    _Pragma("unroll 4") for (int i = threadIdx.x % 4; i < held && threadIdx.x / 4 < held; i += 4) place += keys[i] > own;
+    _Pragma("unroll 4") for (int i = threadIdx.x % 4; i < held && threadIdx.x / 4 < held; i += 4) place +=
+        keys[i] > own;
     place += __shfl_xor_sync(ALL_LANES, place, 1), place += __shfl_xor_sync(ALL_LANES, place, 2);
     __syncthreads();
     if (threadIdx.x % 4 == 0 && threadIdx.x / 4 < held && place < k) keys[place] = own;
@@ -61,7 +62,7 @@ struct Candidates {
     Key own[OWN], high = 0, low = ~0ull;
     auto each = [&](auto use) {
       UNROLL for (int i = 0; i < OWN && i * THREADS < held; i++) {
- if (i * THREADS + threadIdx.x < held) use(i);
+        if (i * THREADS + threadIdx.x < held) use(i);
       }
     };
     each([&](int i) { own[i] = keys[i * THREADS + threadIdx.x], high = max(high, own[i]), low = min(low, own[i]); });
@@ -92,13 +93,14 @@ struct Candidates {
     __syncthreads();
     each([&](int i) {
       places[i] = buckets[i] <= last ? starts[buckets[i]] : k;
-      for (int j = places[i], end = buckets[i] <= last ? starts[buckets[i] + 1] : 0; j < end; j++) places[i] += keys[j] > own[i];
+      for (int j = places[i], end = buckets[i] <= last ? starts[buckets[i] + 1] : 0; j < end; j++)
+        places[i] += keys[j] > own[i];
     });
     __syncthreads();
     each([&](int i) {
       if (places[i] < k) keys[places[i]] = own[i];
     });
-    }
+  }
 
   INLINE void clear() {
     starts[2 * threadIdx.x] = starts[2 * threadIdx.x + 1] = 0;

@@ -4,27 +4,31 @@
 
 INLINE int cluster_rank() { return blockIdx.x % CLUSTER; }
 
-// The two halves of a barrier over every thread of the cluster. Arriving publishes this thread's writes.
+// A barrier over every thread of the cluster, which orders nothing, and its two halves.
 INLINE void cluster_arrive() {
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.release.aligned;" ::: "memory");
-}
-
-// Arrives without publishing anything, which is cheaper.
-INLINE void cluster_arrive_relaxed() {
   if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.arrive.relaxed.aligned;" ::: "memory");
 }
 
 INLINE void cluster_wait() {
-  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.wait.acquire.aligned;" ::: "memory");
+  if constexpr (CLUSTER > 1) asm volatile("barrier.cluster.wait.aligned;" ::: "memory");
 }
 
+INLINE void cluster_meet() { cluster_arrive(), cluster_wait(); }
+
+// A barrier after which each block may read what the others wrote to their own shared memory. Releasing only that
+// spares a wait for every load in flight.
 INLINE void cluster_sync() {
-  if constexpr (CLUSTER == 1) __syncthreads();
-  cluster_arrive();
-  cluster_wait();
+#if CLUSTER == 1
+  __syncthreads();
+#elif __CUDACC_VER_MAJOR__ >= 13
+  asm volatile("fence.release.sync_restrict::shared::cta.cluster;" ::: "memory");
+#else
+  asm volatile("fence.acq_rel.cluster;" ::: "memory");
+#endif
+  cluster_meet();
 }
 
-// The same shared variable in another block, which must have started and not yet ended.
+// The same shared variable in another block, which must not end before it has been read.
 template <class T>
 INLINE T& in_block(int rank, T& ours) {
   T* theirs = &ours;

@@ -186,6 +186,11 @@ INLINE int warp_scan(int x) {
   return x;
 }
 
+// Brings a line into L1. The load is a real one, since a prefetch stops at L2, and its result is never waited for.
+INLINE void prefetch(const void* at) {
+  asm volatile("{.reg .b16 unused; ld.relaxed.cta.global.u8 unused, [%0];}" ::"l"(at));
+}
+
 // Waits for the kernel before this one, and then lets the next one start. So whatever a kernel does before this call
 // overlaps only its predecessor, and may read anything that was complete before that began.
 INLINE void await_inputs() {
@@ -195,6 +200,6 @@ INLINE void await_inputs() {
 }
 
 // Every kernel takes one struct, which its launcher mirrors.
-#define KERNEL(name, ...)                                                               \
+#define KERNEL(name, ...)                                                                \
   static_assert(sizeof(Args) == ARGS_BYTES, "the launcher has another argument struct"); \
   extern "C" __global__ void __launch_bounds__(__VA_ARGS__) name(const __grid_constant__ Args args)

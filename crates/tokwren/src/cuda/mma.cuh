@@ -17,9 +17,9 @@ INLINE void load_matrices_transposed(u32 (&m)[4], const char* row) {
                : "memory");
 }
 
-#define MMA(shape_and_types)                                                                                      \
+#define MMA(shape_and_types)                                                                                 \
   asm("mma.sync.aligned." shape_and_types " {%0, %1, %2, %3}, {%4, %5, %6, %7}, {%8, %9}, {%0, %1, %2, %3};" \
-      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                           \
+      : "+f"(c[0]), "+f"(c[1]), "+f"(c[2]), "+f"(c[3])                                                       \
       : "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]), "r"(b0), "r"(b1))
 
 INLINE void mma_tf32(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) { MMA("m16n8k8.row.col.f32.tf32.tf32.f32"); }
@@ -35,7 +35,8 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
   } else {
     auto high = [](u32 x) { return x & 0xffffe000; };
     auto low = [&](u32 x) { return __float_as_uint(__uint_as_float(x) - __uint_as_float(high(x))); };
-    u32 a_high[] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])}, a_low[] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
+    u32 a_high[] = {high(a[0]), high(a[1]), high(a[2]), high(a[3])},
+        a_low[] = {low(a[0]), low(a[1]), low(a[2]), low(a[3])};
     // Tensor cores round their sums towards zero, which would add up over a long context.
     float product[4] = {};
     mma_tf32(product, a_low, high(b0), high(b1));
@@ -48,8 +49,10 @@ INLINE void mma(float (&c)[4], const u32 (&a)[4], u32 b0, u32 b1) {
 // A pair of bf16 times one half of `factors`, which is a single instruction.
 INLINE u32 scale_bf16_pair(u32 pair, u32 factors, int half) {
   u32 factor;
-  if (half == 0) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(factor) : "r"(factors));
-  if (half == 1) asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(factor) : "r"(factors));
+  if (half == 0)
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {low, low};}" : "=r"(factor) : "r"(factors));
+  if (half == 1)
+    asm("{.reg .b16 low, high; mov.b32 {low, high}, %1; mov.b32 %0, {high, high};}" : "=r"(factor) : "r"(factors));
   // sm_80 has no plain product. Adding -0 changes nothing.
   asm("fma.rn.bf16x2 %0, %0, %1, %2;" : "+r"(pair) : "r"(factor), "r"(0x80008000));
   return pair;

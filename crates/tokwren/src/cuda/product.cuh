@@ -14,7 +14,7 @@ struct Args {
   Operand* prepared;  // [rows of x][X_PARTS][PADDED_COLUMNS]
   const Groups* groups;
   const int* slots;  // in the order of their groups
-  int tokens, slots_per_token, inputs_per_token, rows, experts;
+  int tokens, inputs_per_token, rows, experts;
   int group_size;  // at most
   int early;       // the weights and the groups may be read before the kernel before has ended
   float epsilon, scale, alpha, low, high, offset;
@@ -24,7 +24,9 @@ constexpr int TILE_ROWS = 16, TILE_COLUMNS = 64;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS), PADDED_COLUMNS = COLUMN_TILES * TILE_COLUMNS;
 
 // A dense product is one expert, whose tokens are cut into groups in order.
-INLINE int group_count(const Args& args) { return GROUPED ? args.groups->count : ceil_div(args.tokens, args.group_size); }
+INLINE int group_count(const Args& args) {
+  return GROUPED ? args.groups->count : ceil_div(args.tokens, args.group_size);
+}
 
 INLINE Group group_at(const Args& args, int index) {
   if constexpr (GROUPED) return args.groups->list[index];
@@ -86,7 +88,8 @@ struct Eight {
       u32 pairs[4][X_PARTS];
       UNROLL for (int i = 0; i < 4; i++) split(value(2 * i), value(2 * i + 1), pairs[i]);
       UNROLL for (int part = 0; part < X_PARTS; part++) {
-        *reinterpret_cast<uint4*>(to + part * part_stride) = {pairs[0][part], pairs[1][part], pairs[2][part], pairs[3][part]};
+        *reinterpret_cast<uint4*>(to + part * part_stride) = {pairs[0][part], pairs[1][part], pairs[2][part],
+                                                              pairs[3][part]};
       }
     }
   }
@@ -113,7 +116,9 @@ struct Epilogue {
     auto finish = [&](int column, float x) { return x * args.scale + (ACCUMULATE ? widen(out[column]) : 0); };
     if constexpr (SWIGLU) {
       // Comparisons let NaN through, which min and max would not.
-      float gate = even > args.high ? args.high : even, up = odd > args.high ? args.high : odd < args.low ? args.low : odd;
+      float gate = even > args.high ? args.high : even, up = odd > args.high  ? args.high
+                                                             : odd < args.low ? args.low
+                                                                              : odd;
       float sigmoid = __fdividef(1, 1 + fast_exp(-args.alpha * gate));
       out[row / 2] = narrow<Out>(finish(row / 2, gate * sigmoid * (up + args.offset)));
     } else if constexpr (OUT_PAIRED) {

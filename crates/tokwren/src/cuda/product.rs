@@ -5,7 +5,7 @@ use super::{
     device::Device,
     driver::Grid,
     launch::{Constant, Tensor, constants},
-    pack::{NARROW_SCALE, TILE_COLUMNS, TILE_ROWS, Tile},
+    pack::{NARROW_SCALE, TILE_BYTES, TILE_COLUMNS, TILE_ROWS},
     route::Routed,
 };
 use crate::{
@@ -27,7 +27,7 @@ struct Args {
     groups: usize,
     slots: usize,
     tokens: u32,
-    slots_per_token: u32,
+
     inputs_per_token: u32,
     rows: u32,
     experts: u32,
@@ -57,7 +57,7 @@ impl Operands {
             dtype: if f16 { DType::F16 } else { DType::BF16 },
             x_parts: if f16 || plan.precision == DType::BF16 { 1 } else { 2 },
             padded_columns: plan.weights.columns.next_multiple_of(TILE_COLUMNS),
-            weight_tile_bytes: plain.map_or(size_of::<Tile>(), |dtype| TILE_ROWS * TILE_COLUMNS * dtype.size()),
+            weight_tile_bytes: plain.map_or(TILE_BYTES, |dtype| TILE_ROWS * TILE_COLUMNS * dtype.size()),
             packed: plain.is_none(),
         }
     }
@@ -213,7 +213,7 @@ fn args(plan: &ProductPlan, group_size: usize, routed: Option<&Routed>, prepared
         groups: routed.map_or(0, |routed| routed.groups),
         slots: routed.map_or(0, |routed| routed.slots),
         tokens: plan.tokens() as u32,
-        slots_per_token: plan.slots() as u32,
+
         inputs_per_token: plan.x.shape()[1] as u32,
         rows: plan.weights.rows as u32,
         experts: plan.weights.experts as u32,

@@ -6,7 +6,7 @@
 // joins one midway leaves its sums in shared memory for the owner.
 #include "weights.cuh"
 
-constexpr int THREADS = 32 * WARPS, STAGE_BYTES = STAGE_TILES * WEIGHT_TILE_BYTES, RING_BYTES = STAGES * STAGE_BYTES;
+constexpr int THREADS = 32 * WARPS, RING_TILES = STAGES * STAGE_TILES;
 // The padding puts the slots of one operand in different banks.
 constexpr int PART_STRIDE = PADDED_COLUMNS, INPUT_STRIDE = X_PARTS * PART_STRIDE + 8;
 // A warp stages 256 activations at a time.
@@ -17,7 +17,7 @@ constexpr bool COPIED_INPUTS = same<X, Operand> && X_ALIGNED && !NORM;
 using Sums = float[OCTETS][4];
 
 struct Shared {
-  char rings[WARPS][RING_BYTES];
+  WeightSlots<RING_TILES> rings[WARPS];
   float4 joined[WARPS][OCTETS][32];
   float squares[8 * OCTETS][SPANS];
   Operand inputs[1][INPUT_STRIDE];  // one for each slot of the largest group
@@ -67,7 +67,8 @@ INLINE void multiply(Sums (&sums)[2], const WeightTile& tile, const Operand* con
     UNROLL for (int i = 0; i < USED_OCTETS * X_PARTS; i++) {
       int octet = i / X_PARTS, x_part = i % X_PARTS;
       u32 b[4];
-      load_matrices(b, reinterpret_cast<const char*>(inputs[octet] + x_part * PART_STRIDE + column_tile * TILE_COLUMNS + 32 * half));
+      load_matrices(b, reinterpret_cast<const char*>(inputs[octet] + x_part * PART_STRIDE + column_tile * TILE_COLUMNS +
+                                                     32 * half));
       UNROLL for (int step = 0; step < 2; step++) {
         UNROLL for (int part = 0; part < (x_part ? 1 : WEIGHT_PARTS); part++) {
           mma<Operand>(sums[step][octet], a[step][part], b[2 * step], b[2 * step + 1]);
@@ -77,7 +78,8 @@ INLINE void multiply(Sums (&sums)[2], const WeightTile& tile, const Operand* con
   }
 }
 
-INLINE void write(const Args& args, const Shared& shared, const Group& group, const Epilogue& epilogue, const Sums& sums) {
+INLINE void write(const Args& args, const Shared& shared, const Group& group, const Epilogue& epilogue,
+                  const Sums& sums) {
   UNROLL for (int i = 0; i < 2 * OCTETS; i++) {
     int member = i / 2 * 8 + lane() % 4 * 2 + i % 2;
     if (member >= group.count) continue;
@@ -88,7 +90,8 @@ INLINE void write(const Args& args, const Shared& shared, const Group& group, co
       factor = inverse_rms(args, squares);
     }
     Slot slot = Slot::of(args, group, member);
-    epilogue.write(args, args.out.at(slot.token, slot.slot), sums[i / 2][i % 2] * factor, sums[i / 2][2 + i % 2] * factor);
+    epilogue.write(args, args.out.at(slot.token, slot.slot), sums[i / 2][i % 2] * factor,
+                   sums[i / 2][2 + i % 2] * factor);
   }
 }
 
@@ -98,23 +101,23 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   int me = warp(), tiles = row_tiles * COLUMN_TILES, share = ceil_div(tiles, WARPS);
   int begin = min(me * share, tiles), left = min(share, tiles - begin);
   int row_tile = first_tile + u32(begin) / COLUMN_TILES, column_tile = u32(begin) % COLUMN_TILES;
-  char* ring = shared.rings[me];
+  auto& ring = shared.rings[me];
   WeightCursor cursor(args, group.expert, row_tile, column_tile);
   int uncopied = left;
-  auto copy_stage = [&](int offset) {
-    cursor.copy_next<STAGE_TILES>(args, ring + offset, uncopied);
+  auto copy_stage = [&](int slot) {
+    cursor.copy_next<STAGE_TILES>(args, ring, slot, uncopied);
     commit_copies();
     uncopied -= STAGE_TILES;
   };
   auto fill_ring = [&] {
-    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++) copy_stage(stage * STAGE_BYTES);
+    _Pragma("unroll 1") for (int stage = 0; stage < STAGES; stage++) copy_stage(stage * STAGE_TILES);
   };
   // Weights go first if there is time to spare, and otherwise the activations, which would queue behind them.
   if (must_wait || !COPIED_INPUTS) fill_ring();
   must_wait ? await_inputs() : __syncthreads();
   stage_inputs(args, shared, group);
   if (COPIED_INPUTS && !must_wait) fill_ring();
-  COPIED_INPUTS && must_wait ? await_copies<0>() : await_copies<STAGES - 1>();
+  COPIED_INPUTS&& must_wait ? await_copies<0>() : await_copies<STAGES - 1>();
   __syncthreads();
 
   // Columns past the last slot repeat it, and are never written.
@@ -125,7 +128,7 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   Sums sums;
   Epilogue epilogue;
   bool unfinished = false;
-  for (int offset = 0, stage_end = STAGE_BYTES; left > 0; row_tile++, column_tile = 0) {
+  for (int slot = 0; left > 0; row_tile++, column_tile = 0) {
     bool owner = column_tile == 0;
     if (owner) epilogue = Epilogue(args, group.expert, row_tile);
     Sums halves[2] = {};
@@ -133,12 +136,11 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
       int end = min(COLUMN_TILES, column_tile + left);
       left -= end - column_tile;
       _Pragma("unroll 1") for (; column_tile < end; column_tile++) {
-        multiply<USED_OCTETS>(halves, WeightTile(ring + offset), inputs, column_tile);
-        offset += WEIGHT_TILE_BYTES;
-        if (STAGE_TILES > 1 && offset < stage_end) continue;
+        multiply<USED_OCTETS>(halves, WeightTile(ring, slot), inputs, column_tile);
+        if (u32(++slot) % STAGE_TILES) continue;
         __syncwarp();
-        copy_stage(offset - STAGE_BYTES);
-        offset = offset == RING_BYTES ? 0 : offset, stage_end = offset + STAGE_BYTES;
+        copy_stage(slot - STAGE_TILES);
+        slot = slot == RING_TILES ? 0 : slot;
         await_copies<STAGES - 1>();
         __syncwarp();
       }
@@ -166,6 +168,7 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
 }
 
 KERNEL(product_stream, THREADS, 1) {
+  for (int i = 32 * threadIdx.x; NORM && i < COLUMNS; i += 32 * THREADS) prefetch(args.gain + i);
   bool must_wait = args.early;
   if (!must_wait) await_inputs();
   int groups = group_count(args), row_tiles = ceil_div(args.rows, TILE_ROWS);
@@ -175,7 +178,8 @@ KERNEL(product_stream, THREADS, 1) {
     share = ceil_div(row_tiles, per_group), index = blockIdx.x / per_group, first = blockIdx.x % per_group * share;
     share = min(share, row_tiles - first);
   } else {
-    share = ceil_div(groups * row_tiles, gridDim.x), index = blockIdx.x * share / row_tiles, first = blockIdx.x * share % row_tiles;
+    share = ceil_div(groups * row_tiles, gridDim.x), index = blockIdx.x * share / row_tiles,
+    first = blockIdx.x * share % row_tiles;
   }
   for (; share > 0 && index < groups; index++, first = 0) {
     Group group = group_at(args, index);

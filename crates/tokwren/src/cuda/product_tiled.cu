@@ -16,7 +16,7 @@ constexpr int AHEAD = STAGES - 1 - WGMMA_PRODUCTS;
 
 struct Shared {
   char inputs[STAGES][X_PARTS][GROUP * InputRows::STRIDE];
-  char weights[STAGES][WARPS][WARP_TILES][WEIGHT_TILE_BYTES];
+  WeightSlots<WARPS * WARP_TILES> weights[STAGES];
   Out* outputs[GROUP];
 };
 static_assert(sizeof(Shared) + 1024 == SHARED_BYTES);
@@ -24,7 +24,7 @@ static_assert(sizeof(Shared) + 1024 == SHARED_BYTES);
 template <int OCTETS>
 INLINE void multiply(float (&sums)[WARP_TILES][OCTETS][4], const Shared& shared, int stage, int me) {
   WeightTile tiles[WARP_TILES];
-  UNROLL for (int i = 0; i < WARP_TILES; i++) tiles[i] = WeightTile(shared.weights[stage][me][i]);
+  UNROLL for (int i = 0; i < WARP_TILES; i++) tiles[i] = WeightTile(shared.weights[stage], me * WARP_TILES + i);
   UNROLL for (int step = 0; step < 4; step++) {
     u32 a[WARP_TILES][WEIGHT_PARTS][4];
     UNROLL for (int i = 0; i < WARP_TILES; i++) tiles[i].operand(step, a[i]);
@@ -73,7 +73,8 @@ INLINE void run(const Args& args, Shared& shared, const Group& group, int block_
 
   auto copy_stage = [&](int column_tile, int stage) {
     if (column_tile < COLUMN_TILES) {
-      UNROLL for (int i = 0; i < WARP_TILES; i++) cursors[i].copy_next(args, shared.weights[stage][me][i]);
+      UNROLL for (int i = 0; i < WARP_TILES; i++) cursors[i].copy_next(args, shared.weights[stage],
+                                                                       me * WARP_TILES + i);
       UNROLL for (int i = 0; i < COPIES * X_PARTS; i++) {
         int member = (i / X_PARTS * THREADS + threadIdx.x) / 8, part = i % X_PARTS;
         char* to = shared.inputs[stage][part] + InputRows::offset(member, threadIdx.x % 8 * 16);

@@ -8,10 +8,7 @@ use super::{
 };
 use crate::{
     Result,
-    ops::{
-        limits,
-        plans::{ProductPlan, TopKPlan},
-    },
+    ops::plans::{ProductPlan, TopKPlan},
     view::RawView,
     workspace::Scratch,
 };
@@ -29,7 +26,7 @@ struct Args {
     groups: usize,
     slots: usize,
     tokens: u32,
-    slots_per_token: u32,
+
     group_size: u32,
     list_strays: u32,
 }
@@ -79,7 +76,7 @@ pub(super) unsafe fn run(
         groups: routed.groups,
         slots: routed.slots,
         tokens: plan.tokens() as u32,
-        slots_per_token: plan.slots() as u32,
+
         group_size: group_size as u32,
         list_strays: list_strays.into(),
     };
@@ -91,7 +88,7 @@ pub(super) unsafe fn run(
         _ => 8,
     };
     let constants =
-        constants!(Logit: logits, EXPERTS: experts, WARPS: warps, FUSED_SLOTS: FUSED_TOKENS * limits::SLOTS);
+        constants!(Logit: logits, EXPERTS: experts, WARPS: warps, SLOTS: plan.slots(), FUSED_TOKENS: FUSED_TOKENS);
     // SAFETY: the arguments are those of a validated plan, and the scratch has a group and a place for each slot.
     unsafe { cuda.launch("route", constants, Grid::new(1, 32 * warps), &args)? };
     Ok(routed)

@@ -71,7 +71,8 @@ struct Race {
     Standing standing = start();
     UNROLL for (int i = 0; i < OWN; before += weights[i++]) {
       int place = OWN * threadIdx.x + i;
-      if (place < k && !(top_p < 1 && before >= top_p * total)) enter(standing, logit_of(keys[place]), id_of(keys[place]), -INFINITY);
+      if (place < k && !(top_p < 1 && before >= top_p * total))
+        enter(standing, logit_of(keys[place]), id_of(keys[place]), -INFINITY);
     }
     return standing.across_block().winner;
   }
@@ -101,7 +102,6 @@ struct Race {
 };
 
 KERNEL(sample, THREADS, BLOCKS_PER_SM) {
-  Selection::open();
   await_inputs();
   int row = blockIdx.x / CLUSTER, top_k = args.top_k(row);
   float temperature = args.temperature(row), top_p = args.top_p(row), min_p = args.min_p(row);
@@ -125,5 +125,5 @@ KERNEL(sample, THREADS, BLOCKS_PER_SM) {
     }
     if (cluster_rank() == 0 && threadIdx.x == 0) args.out(row) = id_of(winner);
   }
-  Selection::close();
+  cluster_meet();
 }

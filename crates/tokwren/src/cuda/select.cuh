@@ -14,7 +14,9 @@ struct Chunk {
   int first_id;
 
   INLINE int id(int i) const { return first_id + u32(i) / WIDTH * WIDTH * THREADS + u32(i) % WIDTH; }
-  INLINE float logit(int i) const { return widen(reinterpret_cast<const Logit*>(vectors + u32(i) / WIDTH * THREADS)[u32(i) % WIDTH]); }
+  INLINE float logit(int i) const {
+    return widen(reinterpret_cast<const Logit*>(vectors + u32(i) / WIDTH * THREADS)[u32(i) % WIDTH]);
+  }
   INLINE Key key(int i) const { return key_of(order_of(logit(i)), id(i)); }
 };
 
@@ -88,18 +90,14 @@ struct Selection {
   Part::Ring ring;
   Candidates candidates;
   float2 warp_stats[WARPS], stats;
-  u32 warp_orders[WARPS], block_orders[CLUSTER];
+  alignas(16) u32 warp_orders[32], block_order;
 
   // The weight of a logit in a row whose largest is `max`.
   static INLINE float weight(float logit, float max, float inverse_temperature) {
     return fast_exp2((logit - max) * (inverse_temperature * LOG2_E));
   }
 
-  // A block's shared memory may be reached only between these two calls, which every block makes.
-  static INLINE void open() { cluster_arrive_relaxed(), cluster_wait(); }
-  static INLINE void close() { open(); }
-
-  // Reads this block's part, and returns the whole row's maximum and sum.
+  // Reads this block's part, and returns the whole row's maximum and sum. Every block must end with a cluster_meet().
   INLINE float2 read(const Part& part, int k, float inverse_temperature) {
     float most = LOWEST, sum = 0;
     Key threshold = 0;
@@ -154,7 +152,8 @@ struct Selection {
       const Candidates& theirs = in_block(threadIdx.x / TEAM, candidates);
       int own = threadIdx.x < TEAM ? 0 : ceil_div(max(theirs.count - int(threadIdx.x % TEAM), 0), TEAM);
       Key threshold;
-      candidates.offer(k, threshold, u32((1ull << own) - 1), [&](int i) { return theirs.keys[i * TEAM + threadIdx.x % TEAM]; });
+      candidates.offer(k, threshold, u32((1ull << own) - 1),
+                       [&](int i) { return theirs.keys[i * TEAM + threadIdx.x % TEAM]; });
       candidates.keep_best(k);
     }
     return candidates.keys;
@@ -168,16 +167,23 @@ struct Selection {
 
   // A first threshold, from each thread's largest logit: every block has its share of k at or above it.
   INLINE Key estimate(float largest, int k) {
-    int of_block = ceil_div(k, CLUSTER), of_warp = ceil_div(of_block, WARPS), warps = ceil_div(of_block, of_warp);
-    u32 reached = of_warp <= 32 ? warp_nth(order_of(largest), of_warp) : 0;
-    if (lane() == 0) warp_orders[threadIdx.x / 32] = reached;
+    constexpr int SHOWN = 32 / WARPS;
+    int of_block = ceil_div(k, CLUSTER), step = ceil_div(of_block, WARPS);
+    // Each warp shows its step-th largest, and the next such if they are cheap. Every one vouches for `step` logits.
+    u32 reached = 0;
+    UNROLL for (int i = 1; i <= SHOWN; i++) {
+      reached = i * step <= (i == 1 ? 32 : 4) ? warp_nth(order_of(largest), i * step) : 0;
+      if (lane() == 0) warp_orders[threadIdx.x / 32 * SHOWN + i - 1] = reached;
+    }
     __syncthreads();
-    // Lanes repeat the warps' orders, so each counts several times.
-    reached = warp_nth(warp_orders[lane() % WARPS], warps * (32 / WARPS));
+    u32 shown = warp_orders[lane()];
+    int ahead = 0;
+    UNROLL for (u32 other : warp_orders) ahead += other >= shown;
+    reached = __reduce_max_sync(ALL_LANES, ahead * step >= of_block ? shown : 0);
     if constexpr (CLUSTER > 1) {
-      if (threadIdx.x < CLUSTER) in_block(threadIdx.x, block_orders[cluster_rank()]) = reached;
+      if (threadIdx.x == 0) block_order = reached;
       cluster_sync();
-      reached = __reduce_min_sync(ALL_LANES, block_orders[lane() % CLUSTER]);
+      reached = __reduce_min_sync(ALL_LANES, in_block(lane() % CLUSTER, block_order));
     }
     return reached > order_of(-INFINITY) ? Key(reached) << 32 : 0;
   }

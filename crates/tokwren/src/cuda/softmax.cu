@@ -22,7 +22,10 @@ constexpr int TEAM = ACROSS * DOWN, TEAM_LANES = TEAM < 32 ? TEAM : 32;
 
 // The largest of some values, and the sum of their exponentials beside it.
 struct Stats {
-  float max = LOWEST, sum = 0;
+  float max, sum;
+
+  INLINE Stats(float2 pair = {LOWEST, 0}) : max(pair.x), sum(pair.y) {}
+  INLINE operator float2() const { return {max, sum}; }
 
   template <int N, class F>
   static INLINE Stats merge(F part) {
@@ -59,7 +62,9 @@ struct Share {
     }
   }
 
-  INLINE i64 offset(int i, i64 stride) const { return ALONG ? skipped + (first + i * DOWN) * WIDTH : (first + i * DOWN) * stride; }
+  INLINE i64 offset(int i, i64 stride) const {
+    return ALONG ? skipped + (first + i * DOWN) * WIDTH : (first + i * DOWN) * stride;
+  }
 
   INLINE void load(const Args& args) {
     UNROLL for (int i = 0; i < ITEMS; i++) {
@@ -101,7 +106,9 @@ struct Share {
   INLINE void store(const Args& args, const Stats (&stats)[SLICES]) const {
     float norms[SLICES];
     // A sum of zero comes from a slice that is all -inf.
-    UNROLL for (int i = 0; i < SLICES; i++) norms[i] = stats[i].sum == 0 ? 0 : LOG ? logf(stats[i].sum) : __fdividef(1, stats[i].sum);
+    UNROLL for (int i = 0; i < SLICES; i++) norms[i] = stats[i].sum == 0 ? 0
+                                                       : LOG             ? logf(stats[i].sum)
+                                                                         : __fdividef(1, stats[i].sum);
     auto result = [&](int slice, float x) {
       return LOG ? x - stats[slice].max - norms[slice] : fast_exp(x - stats[slice].max) * norms[slice];
     };
@@ -115,7 +122,8 @@ struct Share {
   }
 
   INLINE void pad(const Args& args, int part) const {
-    for (int place = args.length + part * DOWN + threadIdx.x % TEAM / ACROSS; active && place < args.padded; place += args.parts * DOWN) {
+    for (int place = args.length + part * DOWN + threadIdx.x % TEAM / ACROSS; active && place < args.padded;
+         place += args.parts * DOWN) {
       Vector<T, SLICES>::of([](int) { return LOG ? -INFINITY : 0; }).store(out + place * args.out.stride[1]);
     }
   }
@@ -129,40 +137,36 @@ INLINE void recall(const Args& args, i64 team, Stats (&stats)[SLICES]) {
   UNROLL for (int i = 0; i < SLICES; i++) {
     for (int part = threadIdx.x / ACROSS; part < args.parts; part += DOWN) {
       float2 left = args.statistics[(team * args.parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES + i];
-      stats[i] = Stats::merge<2>([&](int j) { return j ? Stats{left.x, left.y} : stats[i]; });
+      stats[i] = Stats::merge<2>([&](int j) { return j ? Stats(left) : stats[i]; });
     }
     float most = warp_max<TEAM_LANES, ACROSS>(stats[i].max);
-    stats[i] = {most, warp_sum<TEAM_LANES, ACROSS>(stats[i].sum * fast_exp(stats[i].max - most))};
+    stats[i] = float2{most, warp_sum<TEAM_LANES, ACROSS>(stats[i].sum * fast_exp(stats[i].max - most))};
   }
 }
 
-// Merges the warps of a block and the blocks of a cluster, a thread to a column.
+// Merges the warps of a block and then the blocks of a cluster, a thread to a column.
 INLINE void share_stats(const Args& args, Stats (&stats)[SLICES]) {
-  __shared__ float2 of_warp[THREADS / 32][COLUMNS], of_block[CLUSTER][COLUMNS];
+  __shared__ float2 of_warp[THREADS / 32][COLUMNS], of_block[COLUMNS];
   int own = threadIdx.x % ACROSS * SLICES;
-  UNROLL for (int i = 0; i < SLICES && lane() < ACROSS; i++) of_warp[threadIdx.x / 32][own + i] = {stats[i].max, stats[i].sum};
+  UNROLL for (int i = 0; i < SLICES && lane() < ACROSS; i++) of_warp[threadIdx.x / 32][own + i] = stats[i];
   __syncthreads();
-  cluster_wait();
-  auto merge = [&]<int N>(const float2(&parts)[N][COLUMNS], int column) {
-    Stats all = Stats::merge<N>([&](int i) { return Stats{parts[i][column].x, parts[i][column].y}; });
-    return float2{all.max, all.sum};
-  };
-  for (int i = threadIdx.x; i < CLUSTER * COLUMNS; i += THREADS) {
-    float2 block = merge(of_warp, i % COLUMNS);
-    if (PASS == MEASURE) args.statistics[i64(blockIdx.x) * COLUMNS + i] = block;
-    in_block(i / COLUMNS, of_block[cluster_rank()][i % COLUMNS]) = block;
+  for (int column = threadIdx.x; column < COLUMNS; column += THREADS) {
+    of_block[column] = Stats::merge<THREADS / 32>([&](int i) { return of_warp[i][column]; });
+    if (PASS == MEASURE) args.statistics[i64(blockIdx.x) * COLUMNS + column] = of_block[column];
   }
   cluster_sync();
   if constexpr (CLUSTER > 1) {
-    for (int column = threadIdx.x; column < COLUMNS; column += THREADS) of_block[0][column] = merge(of_block, column);
+    for (int column = threadIdx.x; column < COLUMNS; column += THREADS) {
+      of_warp[0][column] = Stats::merge<CLUSTER>([&](int rank) { return in_block(rank, of_block[column]); });
+    }
     __syncthreads();
+    cluster_arrive();
   }
-  UNROLL for (int i = 0; i < SLICES; i++) stats[i] = {of_block[0][own + i].x, of_block[0][own + i].y};
+  UNROLL for (int i = 0; i < SLICES; i++) stats[i] = (CLUSTER > 1 ? of_warp[0] : of_block)[own + i];
 }
 
 KERNEL(softmax, THREADS, BLOCKS_PER_SM) {
   static_assert(TEAM <= 32 || (TEAM == THREADS && REPEAT == 1));
-  cluster_arrive_relaxed();
   // The second pass goes backwards, to find the end of the first still in L2.
   u32 block = PASS == FINISH ? gridDim.x - 1 - blockIdx.x : blockIdx.x, parts = PASS == WHOLE ? CLUSTER : args.parts;
   int part = block % parts;
@@ -180,4 +184,5 @@ KERNEL(softmax, THREADS, BLOCKS_PER_SM) {
   if (PASS != MEASURE && args.padded > args.length) {
     UNROLL for (Share& share : shares) share.pad(args, part);
   }
+  cluster_wait();
 }

@@ -65,14 +65,14 @@ impl Team {
         // 32 registers of values at most, and 16 by choice: 64 bytes in flight for each thread, if vectors are whole.
         let most_items = device.tuned("softmax.most_items", 128 / access.bytes.max(4));
         let good_items = device.tuned("softmax.items", most_items / 2);
-        let (block, largest_cluster) = (device.tuned("softmax.block", 512), device.largest_cluster());
+        let (block, largest_cluster) = (device.tuned("softmax.block", 256), device.largest_cluster());
 
         // A line of 128 bytes across, or down to a sector if that is what keeps the slices on chip.
         let mut across = device.tuned(
             "softmax.across",
             columns.next_power_of_two().min(if places <= 64 { 32 } else { 128 / access.bytes }).min(32),
         );
-        while across * access.bytes > 32 && across * places > block * most_items * largest_cluster {
+        while across * access.bytes > 32 && across * places > 1024 * most_items * largest_cluster {
             across /= 2;
         }
         // Adjacent lanes read adjacent memory, and ragged slices need a lane for each value at an edge.
@@ -96,15 +96,14 @@ impl Team {
         let blocks_for = |threads: usize, items: usize| (across * places).div_ceil(threads * items).next_power_of_two();
         let spread = blocks_for(block, 1).min(idle.next_power_of_two()).min(largest_cluster);
         // A cluster has only its own part of the chip's bandwidth, so a few long slices are better split over all of it.
-        if idle >= 2 * largest_cluster
-            && device.tuned("softmax.scatter", 1) == 1
-            && blocks_for(block, 1) > largest_cluster
-        {
-            let down = device.tuned("softmax.scatter_block", 256) / across;
+        if idle >= 2 * largest_cluster && blocks_for(block, 1) > largest_cluster {
+            let down = block / across;
             return team(down, places.div_ceil(down * places.div_ceil(down * idle).clamp(2, most_items)), true);
         }
-        match [block, 1024].into_iter().find(|&threads| blocks_for(threads, most_items) <= largest_cluster) {
-            Some(threads) => team(threads / across, blocks_for(threads, most_items).max(spread), false),
+        // Small blocks, so that an SM has some loading while others store. A slice too long for them takes more registers.
+        let sizes = [(block, most_items), (block, 2 * most_items), (2 * block, 2 * most_items)];
+        match sizes.into_iter().find(|&(threads, items)| blocks_for(threads, items) <= largest_cluster) {
+            Some((threads, items)) => team(threads / across, blocks_for(threads, items).max(spread), false),
             None => team(block / across, places.div_ceil(block / across * most_items), true),
         }
     }
@@ -138,6 +137,12 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
         needs_l1: true,
         ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
     };
+    // As many threads as leave each the registers for its values, and for the statistics of its slices.
+    let sm_threads = match items * repeat * access.bytes.max(4) / 4 + if access.along { 0 } else { 2 * access.width } {
+        ..=40 => 1024,
+        41..=48 => 768,
+        _ => 512,
+    };
     let passes: &[usize] = if split { &[1, 2] } else { &[0] };
     passes.iter().try_for_each(|&pass| {
         let constants = constants! {
@@ -150,7 +155,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
             ITEMS: items,
             REPEAT: repeat,
             THREADS: threads,
-            BLOCKS_PER_SM: cuda.device.tuned("softmax.sm_threads", 1024) / threads,
+            BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
             CLUSTER: cluster,
             PASS: pass,
             LOG: plan.log,

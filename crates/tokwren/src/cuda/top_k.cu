@@ -17,7 +17,8 @@ KERNEL(top_k, THREADS) {
   await_inputs();
   i64 row = i64(blockIdx.x) * (THREADS / 32) + warp();
   if (row >= args.rows) return;
-  Choice choice = warp_top_k<LANE_ITEMS>(args.logits.at(row), args.columns, args.k, args.inverse_temperature, args.renormalize);
+  Choice choice =
+      warp_top_k<LANE_ITEMS>(args.logits.at(row), args.columns, args.k, args.inverse_temperature, args.renormalize);
   if (lane() < args.k) args.ids.at(row)[lane()] = choice.id, args.probabilities.at(row)[lane()] = choice.probability;
 }
 
@@ -25,7 +26,6 @@ KERNEL(top_k, THREADS) {
 #include "select.cuh"
 
 KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
-  Selection::open();
   await_inputs();
   u32 row = blockIdx.x / CLUSTER;
   float2 stats = selection().read(Part(args.logits.at(row), args.columns), args.k, args.inverse_temperature);
@@ -42,7 +42,7 @@ KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
       args.ids.at(row)[i] = id_of(keys[i]), args.probabilities.at(row)[i] = sum == 0 ? 0 : weight(i) / sum;
     }
   }
-  Selection::close();
+  cluster_meet();
 }
 
 #endif

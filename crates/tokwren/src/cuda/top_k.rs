@@ -28,8 +28,15 @@ pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Vec<(&'
     // A row spreads over more blocks while SMs are free, and each block has enough to outweigh the merge.
     let spread = (device.sms / rows).min(columns / (4 * threads).max(8 * k)).max(1);
     let cluster = device.tuned("top_k.cluster", (1 << spread.ilog2()).min(device.largest_cluster()));
-    let (fixed_bytes, stage_bytes) = (8 * (capacity + threads) + 1024, 64 * threads);
-    let stages = device.tuned("top_k.stages", ((device.shared_bytes - 2048 - fixed_bytes) / stage_bytes).min(2));
+    let (fixed_bytes, stage_bytes) = (8 * (capacity + threads) + 2048, 64 * threads);
+    let stages = device.tuned(
+        "top_k.stages",
+        ((device.shared_bytes - 2048 - fixed_bytes) / stage_bytes).min(if cluster == 1 && rows <= device.sms {
+            4
+        } else {
+            2
+        }),
+    );
     let shared_bytes = fixed_bytes + stages * stage_bytes;
     let constants = constants! {
         Logit: logits.dtype,

@@ -6,26 +6,33 @@
 
 #if PACKED
 
-// MXFP4. Tiles follow each other along a row of tiles. Each has 16 bytes for each lane, one word to an operand, and then
-// a word of four scales for each g. `pack.rs` makes them.
-constexpr int WEIGHT_TILE_BYTES = 544, WEIGHT_PARTS = 1;
+// MXFP4, as `pack.rs` leaves it: the codes of all tiles, row of tiles after row of tiles, and then their scales. Apart,
+// both stay aligned to whole lines. A lane has a word of codes for each operand, and each g a word of four scales.
+constexpr int WEIGHT_PARTS = 1;
+
+template <int N>
+struct WeightSlots {
+  uint4 codes[N][32];
+  u32 scales[N][8];
+};
 
 struct WeightCursor {
-  const char* at;
+  const char *codes, *scales;
 
   INLINE WeightCursor(const Args& args, int expert, int row_tile, int column_tile) {
-    i64 tile = (i64(expert) * ceil_div(args.rows, TILE_ROWS) + row_tile) * COLUMN_TILES + column_tile;
-    at = args.weights.data + tile * WEIGHT_TILE_BYTES + 16 * lane();
+    i64 row_tiles = ceil_div(args.rows, TILE_ROWS), tile = (expert * row_tiles + row_tile) * COLUMN_TILES + column_tile;
+    codes = args.weights.data + tile * 512 + 16 * lane();
+    scales = args.weights.data + args.experts * row_tiles * COLUMN_TILES * 512 + tile * 32 + 16 * lane();
   }
 
   // Copies the next COUNT tiles, or the `left` that there are. They may run on into the next row of tiles.
-  template <int COUNT = 1>
-  INLINE void copy_next(const Args&, char* to, int left = COUNT) {
-    int bytes = min(left, COUNT) * WEIGHT_TILE_BYTES - 16 * lane();
-    UNROLL for (int byte = 0; byte < COUNT * WEIGHT_TILE_BYTES; byte += 512) {
-      if (byte < bytes) copy_async<16>(to + 16 * lane() + byte, at + byte);
+  template <int COUNT = 1, int N>
+  INLINE void copy_next(const Args&, WeightSlots<N>& to, int slot, int left = COUNT) {
+    UNROLL for (int i = 0; i < COUNT; i++) {
+      if (i < left) copy_async<16>(reinterpret_cast<char*>(&to.codes[slot + i][lane()]), codes + 512 * i);
     }
-    at += COUNT * WEIGHT_TILE_BYTES;
+    if (lane() < 2 * min(left, COUNT)) copy_async<16>(reinterpret_cast<char*>(to.scales[slot]) + 16 * lane(), scales);
+    codes += 512 * COUNT, scales += 32 * COUNT;
   }
 };
 
@@ -34,9 +41,9 @@ struct WeightTile {
   u32 scales;
 
   INLINE WeightTile() {}
-  INLINE explicit WeightTile(const char* tile)
-      : words(reinterpret_cast<const uint4*>(tile)[lane()]),
-        scales(reinterpret_cast<const u32*>(tile + 512)[lane() / 4]) {}
+  template <int N>
+  INLINE WeightTile(const WeightSlots<N>& from, int slot)
+      : words(from.codes[slot][lane()]), scales(from.scales[slot][lane() / 4]) {}
 
   // A code whose bits sit at bf16's sign, lowest two exponent bits and highest mantissa bit is its value times 2^-126.
   // A word's bits are so arranged that nine instructions bring its four pairs of codes there.
@@ -63,7 +70,12 @@ struct WeightTile {
 
 // Row-major weights.
 using WeightRows = SharedRows<TILE_COLUMNS * sizeof(Weight)>;
-constexpr int WEIGHT_TILE_BYTES = TILE_ROWS * WeightRows::STRIDE, WEIGHT_PARTS = same<Weight, Operand> ? 1 : 2;
+constexpr int WEIGHT_PARTS = same<Weight, Operand> ? 1 : 2;
+
+template <int N>
+struct WeightSlots {
+  char tiles[N][TILE_ROWS * WeightRows::STRIDE];
+};
 
 struct WeightCursor {
   const char* matrix;
@@ -72,17 +84,19 @@ struct WeightCursor {
   INLINE WeightCursor(const Args& args, int expert, int row_tile, int column_tile)
       : matrix(args.weights.at(expert)), first_row(row_tile * TILE_ROWS), column_tile(column_tile) {}
 
-  template <int COUNT = 1>
-INLINE void copy_next(const Args& args, char* to, int left = COUNT) {
-static_assert(COUNT == 1);
-if (left <= 0) return;
+  template <int COUNT = 1, int N>
+  INLINE void copy_next(const Args& args, WeightSlots<N>& to, int slot, int left = COUNT) {
+    static_assert(COUNT == 1);
+    if (left <= 0) return;
     constexpr int PER_ROW = WeightRows::STRIDE / COPY_BYTES, STEPS = TILE_ROWS * PER_ROW / 32;
     _Pragma("unroll (COPY_BYTES == 16 ? STEPS : 1)") for (int step = 0; step < STEPS; step++) {
       int place = u32(32 * step + lane()) / PER_ROW, byte = u32(32 * step + lane()) % PER_ROW * COPY_BYTES;
       // Rows past the last repeat it, and are never written.
-      int row = min(first_row + place % 8 * 2 + place / 8, args.rows - 1), along = column_tile * WeightRows::STRIDE + byte;
+      int row = min(first_row + place % 8 * 2 + place / 8, args.rows - 1),
+          along = column_tile * WeightRows::STRIDE + byte;
       int valid = COLUMNS == PADDED_COLUMNS ? COPY_BYTES : clamp(COLUMNS * int(sizeof(Weight)) - along, 0, COPY_BYTES);
-      copy_async<COPY_BYTES>(to + WeightRows::offset(place, byte), matrix + row * args.weights.stride[1] + along, valid);
+      copy_async<COPY_BYTES>(to.tiles[slot] + WeightRows::offset(place, byte),
+                             matrix + row * args.weights.stride[1] + along, valid);
     }
     if (++column_tile == COLUMN_TILES) column_tile = 0, first_row += TILE_ROWS;
   }
@@ -92,7 +106,8 @@ struct WeightTile {
   const char* tile;
 
   INLINE WeightTile() {}
-  INLINE explicit WeightTile(const char* tile) : tile(tile) {}
+  template <int N>
+  INLINE WeightTile(const WeightSlots<N>& from, int slot) : tile(from.tiles[slot]) {}
 
   INLINE void operand(int step, u32 (&a)[WEIGHT_PARTS][4]) const {
     if constexpr (WEIGHT_PARTS == 1) {
@@ -100,7 +115,8 @@ struct WeightTile {
     } else {
       UNROLL for (int i = 0; i < 4; i++) {
         int row = lane() / 4 + i % 2 * 8, column = 16 * step + i / 2 * 8 + lane() % 4 * 2;
-        auto pair = *reinterpret_cast<const Vector<Weight, 2>*>(tile + WeightRows::offset(row, column * sizeof(Weight)));
+        auto pair =
+            *reinterpret_cast<const Vector<Weight, 2>*>(tile + WeightRows::offset(row, column * sizeof(Weight)));
         u32 parts[WEIGHT_PARTS];
         split(pair[0], pair[1], parts);
         UNROLL for (int part = 0; part < WEIGHT_PARTS; part++) a[part][i] = parts[part];

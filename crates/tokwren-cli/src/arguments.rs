@@ -1,0 +1,162 @@
+//! The command line.
+
+use std::path::PathBuf;
+
+use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
+
+/// Runs language models on tokwren's kernels, and measures and checks those kernels.
+#[derive(Parser)]
+#[command(name = "tokwren", version)]
+pub struct Arguments {
+    /// Where to run. `auto` prefers CUDA to the CPU.
+    #[arg(long, global = true, value_enum, default_value = "auto")]
+    pub backend: BackendName,
+    /// CPU threads [default: one for each core].
+    #[arg(long, global = true, value_name = "N", value_parser = value_parser!(u16).range(1..=1024))]
+    threads: Option<u16>,
+    /// Prints JSON lines on standard output.
+    #[arg(long, global = true)]
+    pub json: bool,
+    #[command(subcommand)]
+    pub command: Command,
+}
+
+impl Arguments {
+    pub fn threads(&self) -> usize {
+        self.threads.map_or_else(|| std::thread::available_parallelism().map_or(1, usize::from), usize::from)
+    }
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum BackendName {
+    Auto,
+    Cuda,
+    Wgpu,
+    Cpu,
+}
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Streams a model's answer. With no prompt it is a chat, a line to a turn.
+    Run(Run),
+    /// Prints the log-probability of each token after the first, and the perplexity.
+    Score(Score),
+    /// Times kernels and models on random data. It downloads nothing.
+    Bench(Bench),
+    /// Runs the conformance suite on this machine.
+    Check {
+        /// Only the cases whose names contain this, or any of its comma-separated parts.
+        #[arg(default_value = "", hide_default_value = true)]
+        filter: String,
+    },
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Quantize {
+    Mxfp4,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum KvDtype {
+    Bf16,
+    F16,
+    F32,
+    E4m3,
+    E5m2,
+}
+
+#[derive(Args)]
+pub struct Model {
+    /// A name on the Hugging Face hub, or a folder.
+    #[arg(long, default_value = "ibm-granite/granite-3.1-1b-a400m-instruct")]
+    pub model: String,
+    /// Packs the model's experts at load: faster and smaller, and less accurate.
+    #[arg(long, value_enum)]
+    pub quantize: Option<Quantize>,
+    /// The most tokens in a sequence [default: 8192 for `run` and all of them for `score`, within the model's limit].
+    #[arg(long, value_name = "N")]
+    pub context: Option<usize>,
+    /// The dtype of the KV cache, and of activations unless it is 8-bit.
+    #[arg(long, value_enum, default_value = "bf16")]
+    pub kv_dtype: KvDtype,
+}
+
+#[derive(Args)]
+#[command(allow_negative_numbers = true)]
+pub struct Run {
+    /// What to ask.
+    pub prompt: Option<String>,
+    #[command(flatten)]
+    pub model: Model,
+    /// Answers a file of prompts as a batch: one to a line, or JSON lines with a "prompt".
+    #[arg(long, value_name = "FILE", conflicts_with = "prompt")]
+    pub prompts: Option<PathBuf>,
+    /// The most prompts of that file that run together.
+    #[arg(long, value_name = "N", default_value_t = 32, value_parser = value_parser!(u16).range(1..=1024))]
+    pub batch: u16,
+    /// The system message.
+    #[arg(long, value_name = "TEXT", allow_hyphen_values = true)]
+    pub system: Option<String>,
+    /// Continues the prompt as it is, with no chat template. Special tokens in it then count as such.
+    #[arg(long, conflicts_with_all = ["system", "reasoning"])]
+    pub raw: bool,
+    /// How hard a model with a reasoning channel thinks.
+    #[arg(long, value_parser = ["low", "medium", "high"])]
+    pub reasoning: Option<String>,
+    /// The most tokens in an answer.
+    #[arg(long, value_name = "N", default_value_t = 1024, value_parser = value_parser!(u32).range(1..))]
+    pub max_tokens: u32,
+    /// 0 always takes the likeliest token [default: 0, or 1 with --top-k, --top-p or --min-p].
+    #[arg(long, value_name = "T")]
+    pub temperature: Option<f32>,
+    /// Keeps the K likeliest tokens, up to 1024. 0 keeps all.
+    #[arg(long, value_name = "K")]
+    pub top_k: Option<usize>,
+    /// Keeps the fewest likeliest tokens that have this much probability.
+    #[arg(long, value_name = "P")]
+    pub top_p: Option<f32>,
+    /// Keeps the tokens that are at least P times as likely as the likeliest.
+    #[arg(long, value_name = "P")]
+    pub min_p: Option<f32>,
+    /// Makes sampling repeatable [default: random].
+    #[arg(long, value_name = "N")]
+    pub seed: Option<u64>,
+}
+
+#[derive(Args)]
+#[group(required = true, multiple = false)]
+pub struct Scored {
+    /// The text to score.
+    #[arg(long, allow_hyphen_values = true)]
+    pub text: Option<String>,
+    /// A file with the text to score.
+    #[arg(long)]
+    pub file: Option<PathBuf>,
+    /// The ids to score, which needs no tokenizer.
+    #[arg(long, value_name = "1,2,3", value_delimiter = ',')]
+    pub token_ids: Option<Vec<u32>>,
+}
+
+#[derive(Args)]
+pub struct Score {
+    #[command(flatten)]
+    pub model: Model,
+    #[command(flatten)]
+    pub scored: Scored,
+    /// Feeds tokens one at a time, through the decode path.
+    #[arg(long)]
+    pub stepwise: bool,
+}
+
+#[derive(Args)]
+pub struct Bench {
+    /// attention, moe, dense, softmax, softmax_topk, sample, step or prompt [default: all].
+    #[arg(value_name = "FAMILY")]
+    pub families: Vec<String>,
+    /// A JSON file of cases, instead of those that are built in.
+    #[arg(long, value_name = "FILE")]
+    pub cases: Option<PathBuf>,
+    /// Only this case. It may be repeated.
+    #[arg(long, value_name = "NAME", value_delimiter = ',')]
+    pub case: Vec<String>,
+}

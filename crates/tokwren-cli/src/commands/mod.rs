@@ -1,0 +1,9 @@
+//! The four commands, each written once for any back end.
+
+mod answer;
+mod bench;
+mod check;
+mod run;
+mod score;
+
+pub use self::{bench::bench, check::check, run::run, score::score};
