@@ -14,3 +14,7 @@ mod problems;
 mod suite;
 
 pub use suite::{Outcome, check};
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../README.md")]
+struct ReadmeExample;

@@ -15,7 +15,7 @@ use crate::{
     problems::{Arrays, Call, Inputs, Outputs, Problem},
 };
 
-const COLD_BYTES: usize = 400_000_000;
+const COLD_MEGABYTES: usize = 400;
 const MOST_SETS: usize = 256;
 const LEAST_CALLS: usize = 16;
 
@@ -32,7 +32,10 @@ pub(super) fn measure<B: Backend>(
     layout: impl Fn(&str) -> Layout,
     mut vary: impl FnMut(&mut Rng) -> Arrays,
 ) -> Result<Measured> {
-    let (rng, sets) = (&mut Rng::with_seed(1), COLD_BYTES.div_ceil(bytes.max(1)).min(MOST_SETS));
+    let cold =
+        std::env::var("TOKWREN_COLD_MB").map_or(Ok(COLD_MEGABYTES), |text| text.parse()).context("TOKWREN_COLD_MB")?;
+    let (rng, sets) =
+        (&mut Rng::with_seed(1), cold.max(1).saturating_mul(1_000_000).div_ceil(bytes.max(1)).min(MOST_SETS));
     let mut weights =
         vec![problem.matrices().iter().map(|matrix| matrix.upload(backend)).collect::<Result<Vec<_>, _>>()?];
     let outputs = problem

@@ -8,11 +8,21 @@ INLINE u32 shared_address(const void* pointer) { return u32(__cvta_generic_to_sh
 
 // Copies the first `valid` of BYTES bytes, and fills the rest with zeros. Both addresses are aligned to BYTES. Below
 // 4 bytes there is no such instruction, so the copy is an ordinary one.
-template <int BYTES>
+//
+// L2 drops data that is read ONCE first, and so keeps the activations, indices and code that other kernels need.
+template <int BYTES, bool ONCE = false>
 INLINE void copy_async(char* to, const void* from, int valid = BYTES) {
-  if constexpr (BYTES == 16) {
-    asm volatile("cp.async.cg.shared.global.L2::128B [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from),
-                 "r"(valid)
+  if constexpr (BYTES == 16 && ONCE && __CUDA_ARCH__ == 900) {
+    u64 policy;
+    asm("createpolicy.fractional.L2::evict_first.b64 %0, 1.0;" : "=l"(policy));
+    // ptxas 13 emits an illegal instruction if it can take a uniform register out of this address. It cannot see
+    // through the xor, though threadIdx.y is zero.
+    u32 address = shared_address(to) ^ threadIdx.y;
+    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2, %3;" ::"r"(address), "l"(from),
+                 "r"(valid), "l"(policy)
+                 : "memory");
+  } else if constexpr (BYTES == 16) {
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid)
                  : "memory");
   } else if constexpr (BYTES >= 4) {
     asm volatile("cp.async.ca.shared.global [%0], [%1], %3, %2;" ::"r"(shared_address(to)), "l"(from), "r"(valid),

@@ -51,10 +51,6 @@ struct Sequence {
     length = overlong ? 0 : max(length, 0);
   }
 
-  static INLINE void prefetch(const Args& args, int index) {
-    if (args.lengths) ::prefetch(args.lengths.at(index));
-  }
-
   bool operator==(const Sequence&) const = default;
 
   INLINE int position(const Args& args, int query) const {

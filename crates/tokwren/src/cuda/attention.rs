@@ -98,11 +98,13 @@ impl Decode {
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
         // With many units, small blocks hide the pause between one unit and the next behind each other.
-        let wanted = if shape.batch_invariant { 1 } else { units.div_ceil(device.sms).next_power_of_two().min(4) };
+        let most = if shape.keys <= 8 * TILE_KEYS { MOST_BLOCKS_PER_SM } else { 4 };
+        let wanted = if shape.batch_invariant { 1 } else { units.div_ceil(device.sms).next_power_of_two().min(most) };
+        let room_for_rings = MOST_BLOCKS_PER_SM * device.shared_for(MOST_BLOCKS_PER_SM);
         // Enough bytes in flight to cover memory's latency. More only makes some SMs finish later than others.
-        let in_flight = (device.tuned("decode.kib", 72) << 10).min(4 * device.shared_for(4));
+        let in_flight = (device.tuned("decode.kib", 72) << 10).min(room_for_rings);
         let most_warps = device.tuned("decode.sm_warps", 8);
-        let fit = (in_flight.max(136 << 10).min(4 * device.shared_for(4)) / (2 * tile_bytes)).max(1);
+        let fit = (in_flight.max(136 << 10).min(room_for_rings) / (2 * tile_bytes)).max(1);
         let sm_warps = most_warps.min(1 << fit.ilog2());
         let stages = (in_flight / (sm_warps * tile_bytes)).clamp(2, 6);
         let warp_bytes = (stages * tile_bytes).max(partial_bytes(rows, shape.dim, shape.cache.size() == 1));
@@ -113,7 +115,9 @@ impl Decode {
         let unsplit =
             if shape.batch_invariant { i32::MAX as usize } else { (128 << 10) / (tile_bytes * blocks_per_sm) };
         let tiles = shape.keys.div_ceil(TILE_KEYS);
-        let useful = if tiles <= unsplit { 1 } else { tiles.div_ceil(warps) };
+        // One block reads all of a unit's partials, so past the square root more splits cost more than they save.
+        let balanced = (2 * tiles * tile_bytes / partial_bytes(rows, shape.dim, false)).isqrt().max(1);
+        let useful = if tiles <= unsplit { 1 } else { tiles.div_ceil(warps).min(balanced) };
         // A grid that equal sequences fill exactly spares blocks a second unit, which is worth a few idle SMs.
         let splits = device.tuned("decode.splits", (room / units.max(1)).clamp(1, useful));
         let exact = (units * splits).div_ceil(units.div_ceil(room).max(1));
@@ -228,7 +232,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
         let row_tiles = tokens * ratio / (Prefill::WARPS * warp_rows) + sequences.min(tokens / most_queries);
         let grid = Grid { shared_bytes, ..Grid::new((row_tiles * kv_heads).max(1), 32 * Prefill::WARPS) };
         let blocks_per_sm = device.tuned("prefill.blocks_per_sm", 2);
-        let constants = constants!(..shared, WARP_ROWS: warp_rows, TILES: tiles, STAGES: stages, SHARED_BYTES: shared_bytes, BLOCKS_PER_SM: blocks_per_sm);
+        let constants = constants!(..shared, READ_ONCE: false, WARP_ROWS: warp_rows, TILES: tiles, STAGES: stages, SHARED_BYTES: shared_bytes, BLOCKS_PER_SM: blocks_per_sm);
         // SAFETY: the arguments are those of a validated plan.
         unsafe { cuda.launch("attention_prefill", constants, grid, &args)? };
     }
@@ -241,6 +245,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
         let constants = constants! {
             ..shared,
             ROWS: rows,
+            READ_ONCE: device.tuned("read_once", 1),
             WARPS: warps,
             STAGES: stages,
             WARP_BYTES: warp_bytes,

@@ -78,11 +78,17 @@ struct Units {
     }
     tiles = TileSource{.keys = keys}.tiles();
     // Whole multiples of the splits make equal sequences divide exactly at the edges of blocks.
-    weight = round_up(max(tiles + args.unit_cost, 1), args.splits);
+    weight = max(tiles + args.unit_cost, 1);
+    if (args.splits > 1) weight = round_up(weight, args.splits);
   }
 
   INLINE int size() const { return count * weight; }
 };
+
+// One trip to memory, where the loops over sequences would make one for every 32.
+INLINE void prefetch_lengths(const Args& args) {
+  for (int i = 8 * lane(); args.lengths && i < args.sequences; i += 8 * 32) prefetch(args.lengths.at(i));
+}
 
 // The length of the line, and of its part before one sequence.
 INLINE int2 measure_line(const Args& args, int sequence) {
@@ -119,7 +125,7 @@ INLINE bool attend(const Args& args, Walk& walk, const Units& units, int kv_head
   // Small loads go before the copies, or they would queue behind them.
   int checked[STAGES], page = source.page(args, first + STAGES * WARPS), stage = 0;
   UNROLL for (int i = 0; i < STAGES; i++) checked[i] = walk.guessing ? source.page(args, first + i * WARPS) : pages[i];
-  for (int i = lane(); walk.guessing && i < args.sequences; i += 32) Sequence::prefetch(args, i);
+  if (walk.guessing) prefetch_lengths(args);
   WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
   if (args.sinks) prefetch(args.sinks.at(kv_head * RATIO + lane() % RATIO));
   UNROLL for (int i = 0; i < STAGES; i++) {
@@ -225,6 +231,7 @@ INLINE void write_padding(const Args& args) {
 
 // Does this block's share of the line, and tells whether it has. A guess must be checked within the first sequence.
 INLINE bool run_share(const Args& args, bool guessing) {
+  if (args.sequences > 32) prefetch_lengths(args);
   Walk walk{.total = measure_line(args, 0).x, .guessing = guessing};
   walk.share = ceil_div(walk.total, gridDim.x);
   int begin = blockIdx.x * walk.share, end = begin + walk.share;

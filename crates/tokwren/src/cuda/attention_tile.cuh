@@ -11,6 +11,12 @@ constexpr int PADDED_DIM = round_up(DIM, EIGHT_BIT ? 32 : 16), KEY_BYTES = PADDE
 using KeyRows = SharedRows<KEY_BYTES>;
 constexpr int HALF_TILE_BYTES = TILE_KEYS * KeyRows::STRIDE, TILE_BYTES = 2 * HALF_TILE_BYTES;
 
+// Where a byte of a key lies in half a tile. Keys that come in chunks stay in chunks, so that copies run straight.
+template <int CHUNK>
+INLINE int place_of(int key, int byte) {
+  return CHUNK < DIM ? (u32(byte) / 16 * TILE_KEYS + key) * 16 + u32(byte) % 16 : KeyRows::offset(key, byte);
+}
+
 // One KV head of one sequence. Tiles start at multiples of 16 keys; keys outside `keys` become zeros, whatever the
 // cache and the page table hold there.
 struct TileSource {
@@ -63,7 +69,8 @@ struct TileSource {
       }
       bool wanted = keys.has(first + key) && (PADDED_DIM == DIM || dimension < DIM), found = u32(page) < args.pages;
       met_bad_page |= (wanted || !SMALL_PAGES) && !found;
-      copy_async<COPY_BYTES>(to + KeyRows::offset(key, piece * COPY_BYTES), from, wanted && found ? COPY_BYTES : 0);
+      copy_async<COPY_BYTES, READ_ONCE>(to + place_of<CHUNK>(key, piece * COPY_BYTES), from,
+                                        wanted && found ? COPY_BYTES : 0);
     }
   }
 };
@@ -100,7 +107,7 @@ template <class Use>
 INLINE void for_each_key_operand(const char* tile, Use use) {
   UNROLL for (int span = 0; span < KEY_BYTES / 32; span++) {
     u32 m[4];
-    load_matrices(m, tile + KeyRows::offset(lane() / 16 * 8 + lane() % 8, 32 * span + lane() / 8 % 2 * 16));
+    load_matrices(m, tile + place_of<KEY_CHUNK>(lane() / 16 * 8 + lane() % 8, 32 * span + lane() / 8 % 2 * 16));
     UNROLL for (int eighth = 0; eighth < 2; eighth++) {
       if constexpr (EIGHT_BIT) {
         UNROLL for (int i = 0; i < 2; i++) {

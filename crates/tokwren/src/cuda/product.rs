@@ -114,9 +114,12 @@ impl Stream {
         let (octets, input_bytes) = (group_size.div_ceil(8), group_size * (x_parts * padded_columns + 8) * 2);
         // Plain weights cost nothing to multiply, so all that is loaded before the inputs are ready is gained. Packed
         // ones are copied several tiles at a time, to leave the issue slots to unpacking.
-        let in_flight =
-            if packed { device.tuned("stream.packed_kib", 70) } else { device.tuned("stream.plain_kib", 192) } << 10;
-        let most_tiles = if packed { device.tuned("stream.stage_tiles", 4) } else { 1 };
+        let in_flight = if packed {
+            device.tuned("stream.packed_kib", if octets == 1 { 53 } else { 70 })
+        } else {
+            device.tuned("stream.plain_kib", 192)
+        } << 10;
+        let most_tiles = if packed { device.tuned("stream.stage_tiles", 2 * octets) } else { 1 };
         let choices =
             [device.tuned("stream.warps", 16), 8, 4].into_iter().flat_map(|warps| [(warps, most_tiles), (warps, 1)]);
         choices.into_iter().find_map(|(warps, stage_tiles)| {
@@ -277,6 +280,7 @@ pub(super) unsafe fn run(
                 STAGE_BATCH: batch,
                 FIXED_BYTES: fixed_bytes,
                 STAGE_TILES: stage_tiles,
+                READ_ONCE: device.tuned("read_once", 1),
             };
             ("product_stream", constants, grid)
         }
@@ -287,6 +291,7 @@ pub(super) unsafe fn run(
             let constants = constants! {
                 ..shared,
                 GROUP: group_size,
+                READ_ONCE: false,
                 WARPS: warps,
                 WARP_TILES: warp_tiles,
                 STAGES: stages,

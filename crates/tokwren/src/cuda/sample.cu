@@ -79,7 +79,7 @@ struct Race {
 
   // The race among the ids ranked before `limit`, over the whole cluster. Successive rounds alternate in `parity`.
   INLINE Standing before(const Part& part, Key limit, int parity) const {
-    __shared__ Standing of_block[2];
+    __shared__ Standing of_block[2], of_row;
     Standing standing = start();
     float least = limit ? logit_of(limit) : -INFINITY, bar = Noise::gumbel(noise.bits(id_of(first)));
     int tied_before = limit ? id_of(limit) : -0x7fffffff;
@@ -97,7 +97,8 @@ struct Race {
     standing = standing.across_block();
     if (threadIdx.x == 0) of_block[parity] = standing;
     cluster_sync();
-    return (lane() < CLUSTER ? in_block(lane(), of_block[parity]) : start()).across_warp();
+    return once(of_row,
+                [&] { return (lane() < CLUSTER ? in_block(lane(), of_block[parity]) : start()).across_warp(); });
   }
 };
 

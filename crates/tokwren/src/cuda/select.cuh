@@ -83,14 +83,26 @@ INLINE u32 warp_nth(u32 order, int n) {
   return reached;
 }
 
+// What the first warp computes, for the whole block. Reads of other blocks are too slow to repeat in every warp.
+template <class T, class Compute>
+INLINE T once(T& shared, Compute compute) {
+  if (threadIdx.x < 32) {
+    T value = compute();
+    if (threadIdx.x == 0) shared = value;
+  }
+  __syncthreads();
+  return shared;
+}
+
 struct Selection {
   // A block with more keys than this cuts them back before the first block takes them.
   static constexpr int QUOTA = 32 * THREADS / CLUSTER < CAPACITY / 4 ? 32 * THREADS / CLUSTER : CAPACITY / 4;
 
   Part::Ring ring;
   Candidates candidates;
-  float2 warp_stats[WARPS], stats;
-  alignas(16) u32 warp_orders[32], block_order;
+  Key first_key;
+  float2 warp_stats[WARPS], stats, row_stats;
+  alignas(16) u32 warp_orders[32], block_order, row_order;
 
   // The weight of a logit in a row whose largest is `max`.
   static INLINE float weight(float logit, float max, float inverse_temperature) {
@@ -134,14 +146,18 @@ struct Selection {
     if constexpr (CLUSTER == 1) return own;
     if (threadIdx.x == 0) stats = own;
     cluster_sync();
-    return merge_stats(lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0}, inverse_temperature);
+    return once(row_stats, [&] {
+      return merge_stats(lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0}, inverse_temperature);
+    });
   }
 
   // After a read with k = 1, the row's first key.
   INLINE Key first() {
-    Candidates& theirs = in_block(lane() % CLUSTER, candidates);
-    Key key = theirs.keys[0];
-    return warp_max_key(theirs.count ? key : 0);
+    return once(first_key, [&] {
+      Candidates& theirs = in_block(lane() % CLUSTER, candidates);
+      Key key = theirs.keys[0];
+      return warp_max_key(theirs.count ? key : 0);
+    });
   }
 
   // In the first block alone: the best k of the whole row, in order.
@@ -183,7 +199,7 @@ struct Selection {
     if constexpr (CLUSTER > 1) {
       if (threadIdx.x == 0) block_order = reached;
       cluster_sync();
-      reached = __reduce_min_sync(ALL_LANES, in_block(lane() % CLUSTER, block_order));
+      reached = once(row_order, [&] { return __reduce_min_sync(ALL_LANES, in_block(lane() % CLUSTER, block_order)); });
     }
     return reached > order_of(-INFINITY) ? Key(reached) << 32 : 0;
   }

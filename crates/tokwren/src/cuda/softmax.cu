@@ -3,18 +3,21 @@
 // A team takes ACROSS vectors along the inner axis and the whole of the softmax axis: DOWN threads in each of `parts`
 // blocks, ITEMS vectors a thread. If the axis is the contiguous one, vectors run along it instead. A team is part of
 // a warp, a block or a cluster; small teams take REPEAT turns at once, to keep enough loads in flight. A team too large
-// for a cluster runs twice: once to leave its blocks' statistics in memory, and once to finish.
+// for a cluster runs twice: once to leave its blocks' statistics in memory, and once to finish. If they
+// are many, one block merges them in between.
 #include "cluster.cuh"
 
 struct Args {
   Tensor<const T, 2> x;
   Tensor<T, 2> out;
-  float2* statistics;  // [team][part][column]
+  const float2* recalled;  // [team][part][column], of the pass before
+  float2* statistics;
   i64 inner, teams, teams_per_outer;
-  int length, padded, parts;
+  int length, padded, parts, recalled_parts;
 };
 
-enum Pass { WHOLE, MEASURE, FINISH };
+enum Pass { WHOLE, MEASURE, MERGE, FINISH };
+constexpr bool STORES = PASS == WHOLE || PASS == FINISH;
 using Item = Vector<T, WIDTH>;
 // The slices that one thread has a share of, and that one team takes.
 constexpr int SLICES = ALONG ? 1 : WIDTH, COLUMNS = ACROSS * SLICES;
@@ -135,8 +138,8 @@ struct Share {
 // The statistics that an earlier pass left, merged over this warp's part of the team.
 INLINE void recall(const Args& args, i64 team, Stats (&stats)[SLICES]) {
   UNROLL for (int i = 0; i < SLICES; i++) {
-    for (int part = threadIdx.x / ACROSS; part < args.parts; part += DOWN) {
-      float2 left = args.statistics[(team * args.parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES + i];
+    for (int part = threadIdx.x / ACROSS; part < args.recalled_parts; part += DOWN) {
+      float2 left = args.recalled[(team * args.recalled_parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES + i];
       stats[i] = Stats::merge<2>([&](int j) { return j ? Stats(left) : stats[i]; });
     }
     float most = warp_max<TEAM_LANES, ACROSS>(stats[i].max);
@@ -152,7 +155,7 @@ INLINE void share_stats(const Args& args, Stats (&stats)[SLICES]) {
   __syncthreads();
   for (int column = threadIdx.x; column < COLUMNS; column += THREADS) {
     of_block[column] = Stats::merge<THREADS / 32>([&](int i) { return of_warp[i][column]; });
-    if (PASS == MEASURE) args.statistics[i64(blockIdx.x) * COLUMNS + column] = of_block[column];
+    if (!STORES) args.statistics[i64(blockIdx.x) * COLUMNS + column] = of_block[column];
   }
   cluster_sync();
   if constexpr (CLUSTER > 1) {
@@ -167,21 +170,21 @@ INLINE void share_stats(const Args& args, Stats (&stats)[SLICES]) {
 
 KERNEL(softmax, THREADS, BLOCKS_PER_SM) {
   static_assert(TEAM <= 32 || (TEAM == THREADS && REPEAT == 1));
-  // The second pass goes backwards, to find the end of the first still in L2.
+  // The last pass goes backwards, to find the end of the first still in L2.
   u32 block = PASS == FINISH ? gridDim.x - 1 - blockIdx.x : blockIdx.x, parts = PASS == WHOLE ? CLUSTER : args.parts;
   int part = block % parts;
   i64 first_team = i64(block / parts) * REPEAT * (THREADS / TEAM) + threadIdx.x / TEAM;
   Share shares[REPEAT];
   UNROLL for (int i = 0; i < REPEAT; i++) shares[i].locate(args, first_team + i * (THREADS / TEAM), part);
   await_inputs();
-  UNROLL for (Share& share : shares) share.load(args);
+  UNROLL for (int i = 0; i < REPEAT && PASS != MERGE; i++) shares[i].load(args);
   UNROLL for (Share& share : shares) {
     Stats stats[SLICES];
-    PASS == FINISH ? recall(args, first_team, stats) : share.measure(stats);
+    PASS >= MERGE ? recall(args, first_team, stats) : share.measure(stats);
     if constexpr (TEAM > 32) share_stats(args, stats);
-    if constexpr (PASS != MEASURE) share.store(args, stats);
+    if constexpr (STORES) share.store(args, stats);
   }
-  if (PASS != MEASURE && args.padded > args.length) {
+  if (STORES && args.padded > args.length) {
     UNROLL for (Share& share : shares) share.pad(args, part);
   }
   cluster_wait();

@@ -8,10 +8,20 @@ use super::{
 };
 use crate::{Result, ops::plans::SoftmaxPlan, workspace::Scratch};
 
+/// `Pass` of `softmax.cu`.
+#[derive(Clone, Copy, PartialEq)]
+enum Pass {
+    Whole,
+    Measure,
+    Merge,
+    Finish,
+}
+
 #[repr(C)]
 struct Args {
     x: Tensor<2>,
     out: Tensor<2>,
+    recalled: usize,
     statistics: usize,
     inner: usize,
     teams: usize,
@@ -19,6 +29,7 @@ struct Args {
     length: u32,
     padded: u32,
     parts: u32,
+    recalled_parts: u32,
 }
 
 /// How memory can be accessed.
@@ -68,13 +79,10 @@ impl Team {
         let (block, largest_cluster) = (device.tuned("softmax.block", 256), device.largest_cluster());
 
         // A line of 128 bytes across, or down to a sector if that is what keeps the slices on chip.
-        let mut across = device.tuned(
-            "softmax.across",
-            columns.next_power_of_two().min(if places <= 64 { 32 } else { 128 / access.bytes }).min(32),
-        );
-        while across * access.bytes > 32 && across * places > 1024 * most_items * largest_cluster {
-            across /= 2;
-        }
+        let line = columns.next_power_of_two().min(if places <= 64 { 32 } else { 128 / access.bytes }).min(32);
+        let on_chip = |&across: &usize| across * places <= 1024 * most_items * largest_cluster;
+        let across = [line, line / 2, line / 4].into_iter().filter(|&across| across * access.bytes >= 32).find(on_chip);
+        let across = device.tuned("softmax.across", across.unwrap_or(line));
         // Adjacent lanes read adjacent memory, and ragged slices need a lane for each value at an edge.
         let least_down =
             if access.ragged || across * access.bytes < 128 && across >= columns { (8 / across).max(1) } else { 1 };
@@ -121,21 +129,18 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
     let columns = if access.along { 1 } else { across * access.width };
     let (teams_per_outer, cluster) = (inner.div_ceil(columns), if split { 1 } else { parts });
     let teams = outer * teams_per_outer;
-    let args = Args {
+    let mut args = Args {
         x: plan.x.into(),
         out: plan.out.into(),
-        statistics: if split { scratch.take(teams * parts * columns * 8) } else { 0 },
+        recalled: 0,
+        statistics: 0,
         inner,
         teams,
         teams_per_outer,
         length: length as u32,
         padded: plan.out.shape()[1] as u32,
-        parts: parts as u32,
-    };
-    let grid = Grid {
-        cluster,
-        needs_l1: true,
-        ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
+        parts: 0,
+        recalled_parts: 0,
     };
     // As many threads as leave each the registers for its values, and for the statistics of its slices.
     let sm_threads = match items * repeat * access.bytes.max(4) / 4 + if access.along { 0 } else { 2 * access.width } {
@@ -143,8 +148,22 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
         41..=48 => 768,
         _ => 512,
     };
-    let passes: &[usize] = if split { &[1, 2] } else { &[0] };
+    let passes: &[Pass] = match (split, parts * columns <= threads) {
+        (false, _) => &[Pass::Whole],
+        (true, true) => &[Pass::Measure, Pass::Finish],
+        (true, false) => &[Pass::Measure, Pass::Merge, Pass::Finish],
+    };
     passes.iter().try_for_each(|&pass| {
+        let parts = if pass == Pass::Merge { 1 } else { parts };
+        (args.recalled, args.recalled_parts, args.parts) = (args.statistics, args.parts, parts as u32);
+        if matches!(pass, Pass::Measure | Pass::Merge) {
+            args.statistics = scratch.take(teams * parts * columns * 8);
+        }
+        let grid = Grid {
+            cluster,
+            needs_l1: true,
+            ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
+        };
         let constants = constants! {
             T: plan.x.dtype,
             WIDTH: access.width,
@@ -157,7 +176,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
             THREADS: threads,
             BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
             CLUSTER: cluster,
-            PASS: pass,
+            PASS: pass as usize,
             LOG: plan.log,
         };
         // SAFETY: the arguments are those of a validated plan, and the scratch has statistics for every block.
@@ -179,7 +198,10 @@ mod tests {
                 let held = team.down * team.items * team.parts * if access.along { width } else { 1 };
                 assert!(held + width > length && team.threads <= 1024, "{length} {access:?} {team:?}");
                 let columns = if access.along { 1 } else { inner.next_multiple_of(team.across * width) };
-                assert!(!team.split || columns * team.parts * 8 <= scratch_bytes(length * inner), "{length} {team:?}");
+                assert!(
+                    !team.split || columns * (team.parts + 1) * 8 <= scratch_bytes(length * inner),
+                    "{length} {team:?}"
+                );
                 assert!(team.split || team.parts <= device.largest_cluster(), "{length} {team:?}");
             }
         }

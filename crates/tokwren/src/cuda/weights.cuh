@@ -29,9 +29,10 @@ struct WeightCursor {
   template <int COUNT = 1, int N>
   INLINE void copy_next(const Args&, WeightSlots<N>& to, int slot, int left = COUNT) {
     UNROLL for (int i = 0; i < COUNT; i++) {
-      if (i < left) copy_async<16>(reinterpret_cast<char*>(&to.codes[slot + i][lane()]), codes + 512 * i);
+      if (i < left) copy_async<16, READ_ONCE>(reinterpret_cast<char*>(&to.codes[slot + i][lane()]), codes + 512 * i);
     }
-    if (lane() < 2 * min(left, COUNT)) copy_async<16>(reinterpret_cast<char*>(to.scales[slot]) + 16 * lane(), scales);
+    if (lane() < 2 * min(left, COUNT))
+      copy_async<16, READ_ONCE>(reinterpret_cast<char*>(to.scales[slot]) + 16 * lane(), scales);
     codes += 512 * COUNT, scales += 32 * COUNT;
   }
 };
@@ -95,8 +96,8 @@ struct WeightCursor {
       int row = min(first_row + place % 8 * 2 + place / 8, args.rows - 1),
           along = column_tile * WeightRows::STRIDE + byte;
       int valid = COLUMNS == PADDED_COLUMNS ? COPY_BYTES : clamp(COLUMNS * int(sizeof(Weight)) - along, 0, COPY_BYTES);
-      copy_async<COPY_BYTES>(to.tiles[slot] + WeightRows::offset(place, byte),
-                             matrix + row * args.weights.stride[1] + along, valid);
+      copy_async<COPY_BYTES, READ_ONCE>(to.tiles[slot] + WeightRows::offset(place, byte),
+                                        matrix + row * args.weights.stride[1] + along, valid);
     }
     if (++column_tile == COLUMN_TILES) column_tile = 0, first_row += TILE_ROWS;
   }
