@@ -9,13 +9,15 @@ use tokwren_engine::{Checkpoint, Engine, Options, Request};
 
 fn with_engine<T>(max_batch: usize, work: impl FnOnce(&mut Engine<Cpu>) -> T) -> T {
     let (model, mut cpu, mut options) = (support::model(), Cpu::with_threads(1).unwrap(), Options::default());
-    (options.kv_dtype, options.context, options.max_batch, options.step_tokens) = (DType::F32, Some(256), max_batch, Some(48));
+    (options.kv_dtype, options.context, options.max_batch, options.step_tokens) =
+        (DType::F32, Some(256), max_batch, Some(48));
     work(&mut Engine::load(&mut cpu, &Checkpoint::open(model.path()).unwrap(), &options).unwrap())
 }
 
 /// The tokens of each request, in the order in which they were submitted.
 fn finish(engine: &mut Engine<Cpu>, requests: impl IntoIterator<Item = Request>) -> Vec<Vec<u32>> {
-    let mut answers: BTreeMap<_, _> = requests.into_iter().map(|request| (engine.submit(request).unwrap(), Vec::new())).collect();
+    let mut answers: BTreeMap<_, _> =
+        requests.into_iter().map(|request| (engine.submit(request).unwrap(), Vec::new())).collect();
     while !engine.is_idle() {
         engine.step().unwrap().iter().for_each(|token| answers.get_mut(&token.request).unwrap().push(token.id));
     }

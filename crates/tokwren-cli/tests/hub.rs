@@ -16,17 +16,28 @@ use tempfile::TempDir;
 
 /// Serves `folder` as `test/tiny`, and refuses `test/gated`. If `cut`, it hangs up halfway through the weights.
 fn answer(mut stream: TcpStream, folder: &Path, cut: bool) {
-    let lines: Vec<_> = BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
-    let (method, path) = lines[0].split_once(' ').map(|(method, rest)| (method, rest.split(' ').next().unwrap())).unwrap();
+    let lines: Vec<_> =
+        BufReader::new(&stream).lines().map_while(Result::ok).take_while(|line| !line.is_empty()).collect();
+    let (method, path) =
+        lines[0].split_once(' ').map(|(method, rest)| (method, rest.split(' ').next().unwrap())).unwrap();
     let name = path.strip_prefix("/test/tiny/resolve/main/");
     let (status, body) = match name.map(|name| fs::read(folder.join(name))) {
         Some(Ok(body)) => (200, body),
         _ => (if path.starts_with("/test/gated/") { 403 } else { 404 }, Vec::new()),
     };
     let (name, commit, length) = (name.unwrap_or_default(), "a".repeat(40), body.len());
-    let headers = format!("ETag: \"{name}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {length}\r\nConnection: close");
-    let sent = if method == "HEAD" { 0 } else if cut && name == "model.safetensors" { length / 2 } else { length };
-    stream.write_all(&[format!("HTTP/1.1 {status} Status\r\n{headers}\r\n\r\n").as_bytes(), &body[..sent]].concat()).ok();
+    let headers =
+        format!("ETag: \"{name}\"\r\nX-Repo-Commit: {commit}\r\nContent-Length: {length}\r\nConnection: close");
+    let sent = if method == "HEAD" {
+        0
+    } else if cut && name == "model.safetensors" {
+        length / 2
+    } else {
+        length
+    };
+    stream
+        .write_all(&[format!("HTTP/1.1 {status} Status\r\n{headers}\r\n\r\n").as_bytes(), &body[..sent]].concat())
+        .ok();
 }
 
 /// The address of a hub that lives as long as the test.
@@ -47,7 +58,12 @@ fn unreachable() -> String {
 
 fn run(model: &str, hub: &str, home: &TempDir) -> Command {
     let mut command = tokwren(model, &["run", "hi", "--max-tokens", "5"]);
-    command.env("HF_ENDPOINT", hub).env("HF_HOME", home.path()).env("HF_HUB_CACHE", home.path()).env_remove("HF_TOKEN").env("NO_PROXY", "127.0.0.1");
+    command
+        .env("HF_ENDPOINT", hub)
+        .env("HF_HOME", home.path())
+        .env("HF_HUB_CACHE", home.path())
+        .env_remove("HF_TOKEN")
+        .env("NO_PROXY", "127.0.0.1");
     command
 }
 

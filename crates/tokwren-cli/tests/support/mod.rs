@@ -18,7 +18,8 @@ fn tokenizer() -> Value {
     // Byte-level tokenizers spell each byte as a printable character.
     let mut spare = 256..;
     let spell = |byte: u32| if matches!(byte, 33..=126 | 161..=172 | 174..) { byte } else { spare.next().unwrap() };
-    let vocab: serde_json::Map<_, _> = (0..256).map(spell).zip(0..).map(|(c, id)| (char::from_u32(c).unwrap().into(), json!(id))).collect();
+    let vocab: serde_json::Map<_, _> =
+        (0..256).map(spell).zip(0..).map(|(c, id)| (char::from_u32(c).unwrap().into(), json!(id))).collect();
     let bytes = json!({"type": "ByteLevel", "add_prefix_space": false, "trim_offsets": false, "use_regex": false});
     let special = json!({
         "id": SPECIAL_ID, "content": "<|turn|>", "special": true,
@@ -39,8 +40,15 @@ pub fn model() -> TempDir {
         ("model.norm.weight".to_owned(), vec![32]),
     ];
     for layer in 0..2 {
-        let mut add = |name: &str, shape: &[usize]| shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
-        for (name, rows) in [("self_attn.q_proj", 32), ("self_attn.k_proj", 16), ("self_attn.v_proj", 16), ("self_attn.o_proj", 32), ("mlp.router", 3)] {
+        let mut add =
+            |name: &str, shape: &[usize]| shapes.push((format!("model.layers.{layer}.{name}"), shape.to_vec()));
+        for (name, rows) in [
+            ("self_attn.q_proj", 32),
+            ("self_attn.k_proj", 16),
+            ("self_attn.v_proj", 16),
+            ("self_attn.o_proj", 32),
+            ("mlp.router", 3),
+        ] {
             add(&format!("{name}.weight"), &[rows, 32]);
             add(&format!("{name}.bias"), &[rows]);
         }
@@ -52,9 +60,14 @@ pub fn model() -> TempDir {
         add("input_layernorm.weight", &[32]);
         add("post_attention_layernorm.weight", &[32]);
     }
-    let random = |(_, shape): &(_, Vec<usize>)| (0..shape.iter().product()).flat_map(|_: usize| (rng.f32() - 0.5).to_le_bytes()).collect();
+    let random = |(_, shape): &(_, Vec<usize>)| {
+        (0..shape.iter().product()).flat_map(|_: usize| (rng.f32() - 0.5).to_le_bytes()).collect()
+    };
     let bytes: Vec<Vec<u8>> = shapes.iter().map(random).collect();
-    let views = shapes.iter().zip(&bytes).map(|((name, shape), bytes)| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
+    let views = shapes
+        .iter()
+        .zip(&bytes)
+        .map(|((name, shape), bytes)| (name, TensorView::new(Dtype::F32, shape.clone(), bytes).unwrap()));
     safetensors::serialize_to_file(views, None, &folder.path().join("model.safetensors")).unwrap();
 
     let config = json!({
@@ -62,8 +75,10 @@ pub fn model() -> TempDir {
         "num_attention_heads": 2, "num_key_value_heads": 1, "head_dim": 16, "sliding_window": 20, "rms_norm_eps": 1e-5,
         "num_local_experts": 3, "num_experts_per_tok": 2, "max_position_embeddings": 512,
     });
-    let template = json!({"chat_template": "{% for message in messages %}<|turn|>{{ message.content }}{% endfor %}<|turn|>"});
-    for (name, json) in [("config.json", config), ("tokenizer.json", tokenizer()), ("tokenizer_config.json", template)] {
+    let template =
+        json!({"chat_template": "{% for message in messages %}<|turn|>{{ message.content }}{% endfor %}<|turn|>"});
+    for (name, json) in [("config.json", config), ("tokenizer.json", tokenizer()), ("tokenizer_config.json", template)]
+    {
         fs::write(folder.path().join(name), json.to_string()).unwrap();
     }
     folder
@@ -77,7 +92,12 @@ pub fn tokwren(model: impl AsRef<Path>, arguments: &[&str]) -> Command {
 }
 
 pub fn json_lines(output: &Output) -> Vec<Value> {
-    output.stdout.split(|&byte| byte == b'\n').filter(|line| !line.is_empty()).map(|line| serde_json::from_slice(line).unwrap()).collect()
+    output
+        .stdout
+        .split(|&byte| byte == b'\n')
+        .filter(|line| !line.is_empty())
+        .map(|line| serde_json::from_slice(line).unwrap())
+        .collect()
 }
 
 #[track_caller]

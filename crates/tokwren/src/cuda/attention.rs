@@ -94,7 +94,12 @@ struct Decode {
 
 impl Decode {
     fn choose(device: &Device, shape: &Shape) -> Self {
-        let (rows, tile_bytes) = (if shape.rows <= 8 && !shape.batch_invariant { 8 } else { 16 }, shape.tile_bytes());
+        let (tile_bytes, tiles) = (shape.tile_bytes(), shape.keys.div_ceil(TILE_KEYS));
+        // Units of 8 rows read the keys again for each, but a call that small waits on its merges, which they spread.
+        let small =
+            shape.sequences * shape.kv_heads * tiles * tile_bytes * shape.rows.div_ceil(8) <= device.sms * (96 << 10);
+        let rows =
+            device.tuned("decode.rows", if (shape.rows <= 8 || small) && !shape.batch_invariant { 8 } else { 16 });
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
         // With many units, small blocks hide the pause between one unit and the next behind each other.
@@ -114,7 +119,6 @@ impl Decode {
         // Merging across blocks takes about as long as an SM needs for this many tiles.
         let unsplit =
             if shape.batch_invariant { i32::MAX as usize } else { (128 << 10) / (tile_bytes * blocks_per_sm) };
-        let tiles = shape.keys.div_ceil(TILE_KEYS);
         // One block reads all of a unit's partials, so past the square root more splits cost more than they save.
         let balanced = (2 * tiles * tile_bytes / partial_bytes(rows, shape.dim, false)).isqrt().max(1);
         let useful = if tiles <= unsplit { 1 } else { tiles.div_ceil(warps).min(balanced) };

@@ -59,9 +59,9 @@ struct Quad {
 };
 
 // Calls use(row, dimension) for each quad of some rows, across the block.
-template <class Use>
+template <int TOGETHER = 1, class Use>
 INLINE void for_each_quad(int rows, Use use) {
-  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS)
+  _Pragma("unroll TOGETHER") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS)
       use(i / (DIM / 4), i % (DIM / 4) * 4);
 }
 
@@ -199,7 +199,7 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
     return reinterpret_cast<Partial*>(args.partials)[2 * block + (block == first_block)];
   };
   auto destination = [&](int row) { return Destination(args, units.sequence, kv_head, first_row + row); };
-  for_each_quad(rows, [&](int row, int dimension) {
+  for_each_quad<(ROWS * DIM > 8 * THREADS ? 4 : 1)>(rows, [&](int row, int dimension) {
     Quad quad;
     quad.merge<WARPS>(row, dimension, WARPS,
                       [](int i) -> Partial& { return *reinterpret_cast<Partial*>(shared_memory + i * WARP_BYTES); });

@@ -113,13 +113,16 @@ impl Stream {
         let Operands { x_parts, padded_columns, weight_tile_bytes, packed, .. } = operands;
         let (octets, input_bytes) = (group_size.div_ceil(8), group_size * (x_parts * padded_columns + 8) * 2);
         // Plain weights cost nothing to multiply, so all that is loaded before the inputs are ready is gained. Packed
-        // ones are copied several tiles at a time, to leave the issue slots to unpacking.
-        let in_flight = if packed {
-            device.tuned("stream.packed_kib", if octets == 1 { 53 } else { 70 })
-        } else {
-            device.tuned("stream.plain_kib", 192)
-        } << 10;
-        let most_tiles = if packed { device.tuned("stream.stage_tiles", 2 * octets) } else { 1 };
+        // ones are copied more tiles at a time as the group grows, to leave the issue slots to unpacking and products.
+        let (ring_kib, stage_tiles) = match group_size {
+            1 => (44, 1),
+            ..=8 => (53, 2),
+            _ => (70, 4),
+        };
+        let in_flight =
+            if packed { device.tuned("stream.packed_kib", ring_kib) } else { device.tuned("stream.plain_kib", 192) }
+                << 10;
+        let most_tiles = if packed { device.tuned("stream.stage_tiles", stage_tiles) } else { 1 };
         let choices =
             [device.tuned("stream.warps", 16), 8, 4].into_iter().flat_map(|warps| [(warps, most_tiles), (warps, 1)]);
         choices.into_iter().find_map(|(warps, stage_tiles)| {

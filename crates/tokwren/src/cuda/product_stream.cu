@@ -171,6 +171,8 @@ KERNEL(product_stream, THREADS, 1) {
   for (int i = 32 * threadIdx.x; NORM && i < COLUMNS; i += 32 * THREADS) prefetch(args.gain + i);
   bool must_wait = args.early;
   if (!must_wait) await_inputs();
+  // The count, a group and its slots are each needed to find the next, but their first lines can come together.
+  if (GROUPED && lane() < 4) prefetch(args.groups->list + 2 * lane()), prefetch(args.slots + 8 * lane());
   int groups = group_count(args), row_tiles = ceil_div(args.rows, TILE_ROWS);
   // A block that meets two groups has to refill its pipeline, so groups get whole blocks if that leaves few idle.
   int per_group = gridDim.x / max(groups, 1), share, index, first;

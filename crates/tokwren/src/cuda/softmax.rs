@@ -78,11 +78,14 @@ impl Team {
         let good_items = device.tuned("softmax.items", most_items / 2);
         let (block, largest_cluster) = (device.tuned("softmax.block", 256), device.largest_cluster());
 
-        // A line of 128 bytes across, or down to a sector if that is what keeps the slices on chip.
+        // Only whole vectors are worth the registers that a second helping takes.
+        let item_limits = [most_items, if access.bytes == 16 { 2 * most_items } else { most_items }];
+
+        // A line of 128 bytes across, or half of one if that is what keeps the slices on chip.
         let line = columns.next_power_of_two().min(if places <= 64 { 32 } else { 128 / access.bytes }).min(32);
-        let on_chip = |&across: &usize| across * places <= 1024 * most_items * largest_cluster;
-        let across = [line, line / 2, line / 4].into_iter().filter(|&across| across * access.bytes >= 32).find(on_chip);
-        let across = device.tuned("softmax.across", across.unwrap_or(line));
+        let on_chip = |across: usize| across * places <= block * item_limits[1] * largest_cluster;
+        let halved = line * access.bytes == 128 && !on_chip(line) && on_chip(line / 2);
+        let across = device.tuned("softmax.across", if halved { line / 2 } else { line });
         // Adjacent lanes read adjacent memory, and ragged slices need a lane for each value at an edge.
         let least_down =
             if access.ragged || across * access.bytes < 128 && across >= columns { (8 / across).max(1) } else { 1 };
@@ -109,9 +112,8 @@ impl Team {
             return team(down, places.div_ceil(down * places.div_ceil(down * idle).clamp(2, most_items)), true);
         }
         // Small blocks, so that an SM has some loading while others store. A slice too long for them takes more registers.
-        let sizes = [(block, most_items), (block, 2 * most_items), (2 * block, 2 * most_items)];
-        match sizes.into_iter().find(|&(threads, items)| blocks_for(threads, items) <= largest_cluster) {
-            Some((threads, items)) => team(threads / across, blocks_for(threads, items).max(spread), false),
+        match item_limits.into_iter().find(|&items| blocks_for(block, items) <= largest_cluster) {
+            Some(items) => team(block / across, blocks_for(block, items).max(spread), false),
             None => team(block / across, places.div_ceil(block / across * most_items), true),
         }
     }
