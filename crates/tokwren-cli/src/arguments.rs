@@ -150,7 +150,7 @@ pub struct Score {
 
 #[derive(Args)]
 pub struct Bench {
-    /// attention, moe, dense, softmax, softmax_topk, sample, step or prompt [default: all].
+    /// attention, moe, dense, pack, softmax, softmax_topk, sample, step or prompt [default: all].
     #[arg(value_name = "FAMILY")]
     pub families: Vec<String>,
     /// A JSON file of cases, instead of those that are built in.

@@ -1,12 +1,17 @@
 //! The benchmark families of single ops: a case's fields, its problem, and the bytes that it must move.
 
+use std::time::Instant;
+
 use anyhow::{Result, ensure};
 use fastrand::Rng;
 use serde::Deserialize;
 use serde_json::{Value, from_value};
 use tokwren::{Backend, DType, ops::limits};
 
-use super::{Measured, timing::measure};
+use super::{
+    Measured,
+    timing::{measure, median},
+};
 use crate::{
     array::{Array, normal},
     matrix::Matrix,
@@ -158,6 +163,23 @@ pub(super) fn dense<B: Backend>(backend: &B, fields: Value) -> Result<Measured> 
         Matrix::random(rng, Some(DType::BF16), [1, rows, columns]),
     );
     plain(backend, &problem, 2 * (rows * columns + tokens * (rows + columns)))
+}
+
+/// Packing MXFP4 weights for the back end, and bringing them there.
+pub(super) fn pack<B: Backend>(backend: &B, fields: Value) -> Result<Measured> {
+    #[derive(Deserialize)]
+    struct Case {
+        shape: [usize; 3],
+    }
+    let Case { shape } = from_value(fields)?;
+    plausible(&shape)?;
+    let matrix = Matrix::random(&mut Rng::with_seed(0), None, shape);
+    let time = |_| {
+        let started = Instant::now();
+        matrix.upload(backend).map(|_weights| started.elapsed().as_secs_f64() * 1e6)
+    };
+    let us = median((0..5).map(time).collect::<Result<_, _>>()?);
+    Ok(Measured { us, bytes: shape.iter().product::<usize>() * 17 / 32, ..Measured::default() })
 }
 
 pub(super) fn softmax<B: Backend>(backend: &B, fields: Value) -> Result<Measured> {

@@ -12,7 +12,8 @@ use tokwren::Backend;
 /// The cases that are built in, as JSON.
 pub const CASES: &str = include_str!("cases.json");
 
-const FAMILIES: [&str; 8] = ["attention", "moe", "dense", "softmax", "softmax_topk", "sample", "step", "prompt"];
+const FAMILIES: [&str; 9] =
+    ["attention", "moe", "dense", "pack", "softmax", "softmax_topk", "sample", "step", "prompt"];
 
 /// One case of one family.
 pub struct Case {
@@ -88,6 +89,7 @@ impl Case {
             "attention" => kernels::attention(backend, fields),
             "moe" => kernels::moe(backend, fields),
             "dense" => kernels::dense(backend, fields),
+            "pack" => kernels::pack(backend, fields),
             "softmax" => kernels::softmax(backend, fields),
             "softmax_topk" => kernels::top_k(backend, fields),
             "sample" => kernels::sample(backend, fields),

@@ -10,7 +10,7 @@ use crate::{
     problems::{
         Inputs, Problem,
         attention::{Attention, Shape},
-        solve,
+        run_once, solve,
     },
     suite::Suite,
 };
@@ -154,7 +154,7 @@ fn faults<B: Backend>(suite: &mut Suite<B>) {
             ] {
                 problem.inputs.insert(name, rubbish(shape));
             }
-            crate::problems::run_once(backend, &problem, rng)?;
+            run_once(backend, &problem, rng)?;
         }
         Ok(())
     });

@@ -1,12 +1,14 @@
 //! Dense and expert products.
 
+use anyhow::ensure;
 use fastrand::Rng;
 use tokwren::{Backend, DType, ops::SwiGlu};
 
 use crate::{
     array::{Array, FLOATS, pick},
     matrix::Matrix,
-    problems::product::Product,
+    placed::Layout,
+    problems::{product::Product, solve},
     suite::Suite,
 };
 
@@ -65,9 +67,9 @@ fn random(rng: &mut Rng, grouped: bool) -> Product {
 pub(super) fn add<B: Backend>(suite: &mut Suite<B>) {
     for (largest, dtype) in [(128, DType::BF16), (254, DType::BF16), (254, DType::F32)] {
         suite.custom(format!("product/every-code-and-scale-to-{largest}-{dtype}"), move |backend, rng| {
-            let layout = [crate::placed::Layout::RowMajor];
+            let layout = [Layout::RowMajor];
             (0..=largest).try_for_each(|scale| {
-                crate::problems::solve(backend, &every_scale_and_code(largest, dtype, scale), &layout, rng).map(drop)
+                solve(backend, &every_scale_and_code(largest, dtype, scale), &layout, rng).map(drop)
             })
         });
     }
@@ -115,6 +117,11 @@ pub(super) fn add<B: Backend>(suite: &mut Suite<B>) {
             },
         );
     }
+    suite.custom("product/packed-weights-stay-small", |backend, rng| {
+        let bytes = Matrix::random(rng, None, [2, 2880, 2880]).upload(backend)?.bytes();
+        ensure!(bytes == 2 * 2880 * 2880 * 17 / 32, "the weights take {bytes} bytes");
+        Ok(())
+    });
     suite.random("product/dense", 24, |rng| random(rng, false));
     suite.random("product/experts", 24, |rng| random(rng, true));
 }

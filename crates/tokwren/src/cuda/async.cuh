@@ -45,11 +45,13 @@ INLINE void await_copies() {
 }
 
 // Rows of BYTES bytes in shared memory, laid out so that the same 16 bytes of 8 rows lie in different banks: swizzled
-// if the rows are whole lines of 128 bytes, and padded if not. BYTES is a multiple of 32.
+// if BYTES is a multiple of 64, and padded if it is only one of 32.
 template <int BYTES>
 struct SharedRows {
-  static constexpr bool SWIZZLED = BYTES % 128 == 0;
-  static constexpr int STRIDE = SWIZZLED ? BYTES : BYTES + 16;
+  static constexpr int STRIDE = BYTES % 64 == 0 ? BYTES : BYTES + 16;
 
-  static INLINE int offset(int row, int byte) { return row * STRIDE + (SWIZZLED ? byte ^ row % 8 * 16 : byte); }
+  static INLINE int offset(u32 row, u32 byte) {
+    u32 swizzle = BYTES % 128 == 0 ? row % 8 : BYTES % 64 == 0 ? row / 2 % 4 : 0;
+    return row * STRIDE + (byte ^ 16 * swizzle);
+  }
 };

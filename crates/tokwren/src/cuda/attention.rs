@@ -62,7 +62,7 @@ impl Shape {
     /// `TILE_BYTES` of `attention_tile.cuh`.
     fn tile_bytes(&self) -> usize {
         let key_bytes = (self.dim * self.cache.size()).next_multiple_of(if self.cache == DType::F32 { 64 } else { 32 });
-        2 * TILE_KEYS * if key_bytes.is_multiple_of(128) { key_bytes } else { key_bytes + 16 }
+        2 * TILE_KEYS * if key_bytes.is_multiple_of(64) { key_bytes } else { key_bytes + 16 }
     }
 }
 
@@ -97,7 +97,7 @@ impl Decode {
         let (tile_bytes, tiles) = (shape.tile_bytes(), shape.keys.div_ceil(TILE_KEYS));
         // Units of 8 rows read the keys again for each, but a call that small waits on its merges, which they spread.
         let small =
-            shape.sequences * shape.kv_heads * tiles * tile_bytes * shape.rows.div_ceil(8) <= device.sms * (96 << 10);
+            shape.sequences * shape.kv_heads * tiles * tile_bytes * shape.rows.div_ceil(8) <= device.sms * (192 << 10);
         let rows =
             device.tuned("decode.rows", if (shape.rows <= 8 || small) && !shape.batch_invariant { 8 } else { 16 });
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
