@@ -18,7 +18,7 @@ fn conforms<B: Backend>(backend: B) {
 fn skip(name: &str, reason: &Error) {
     let required = std::env::var("TOKWREN_REQUIRE").unwrap_or_default();
     assert!(required.split(',').all(|required| required != name), "{name} is required, but: {reason}");
-    // Written directly, since the harness hides what a passing test prints.
+    #[expect(clippy::explicit_write, reason = "the harness hides what a passing test prints with eprintln")]
     writeln!(std::io::stderr(), "skipped {name}: {reason}").unwrap();
 }
 

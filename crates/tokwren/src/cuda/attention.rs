@@ -103,7 +103,7 @@ impl Decode {
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
         // With many units, small blocks hide the pause between one unit and the next behind each other.
-        let most = if shape.keys <= 8 * TILE_KEYS { MOST_BLOCKS_PER_SM } else { 4 };
+        let most = if tiles <= 8 && units >= MOST_BLOCKS_PER_SM * device.sms { MOST_BLOCKS_PER_SM } else { 4 };
         let wanted = if shape.batch_invariant { 1 } else { units.div_ceil(device.sms).next_power_of_two().min(most) };
         let room_for_rings = MOST_BLOCKS_PER_SM * device.shared_for(MOST_BLOCKS_PER_SM);
         // Enough bytes in flight to cover memory's latency. More only makes some SMs finish later than others.

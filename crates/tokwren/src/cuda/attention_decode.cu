@@ -20,73 +20,49 @@ struct Partial {
 };
 static_assert(sizeof(Partial) == PARTIAL_BYTES && WARP_BYTES >= PARTIAL_BYTES && WARP_BYTES >= STAGES * TILE_BYTES);
 
-// Merges are bound by the latency of their instructions, so in a large block two lanes, 16 apart, share each quad.
-constexpr int TEAM = WARPS >= 4 ? 2 : 1, WARP_QUADS = 32 / TEAM;
-
 // Four values of one row, on their way through a merge.
 struct Quad {
-  int row, dimension;
-  bool writes;  // of its team, and within the rows
   float4 values = {};
   float max = LOWEST, sum = 0;
 
   // Takes in part(0) to part(count - 1), reading BATCH of them at a time.
   template <int BATCH, class Part>
-  INLINE void merge(int count, Part part) {
-    for (int first = lane() / WARP_QUADS; first < count; first += BATCH) {
-      float4 parts[BATCH / TEAM] = {};
-      float2 stats[BATCH / TEAM];
-      float most = max;
-      UNROLL for (int i = 0; i < BATCH / TEAM; i++) {
-        stats[i] = {LOWEST, 0};
-        if (first + TEAM * i >= count) continue;
-        const Partial& partial = part(first + TEAM * i);
-        stats[i] = partial.max_and_sum[row],
-        parts[i] = *reinterpret_cast<const float4*>(&partial.values[row][dimension]);
+  INLINE void merge(int row, int dimension, int count, Part part) {
+    for (int first = 0; first < count; first += BATCH) {
+      Quad parts[BATCH];
+      UNROLL for (int i = 0; i < BATCH; i++) {
+        if (first + i >= count) continue;
+        const Partial& partial = part(first + i);
+        float2 stats = partial.max_and_sum[row];
+        parts[i] = {*reinterpret_cast<const float4*>(&partial.values[row][dimension]), stats.x, stats.y};
       }
-      UNROLL for (float2 one : stats) most = fmaxf(most, one.x);
-      raise(most);
-      UNROLL for (int i = 0; i < BATCH / TEAM; i++) add(parts[i], stats[i].y, fast_exp2(stats[i].x - max));
-    }
-    if constexpr (TEAM > 1) {
-      auto other = [](float x) { return __shfl_xor_sync(ALL_LANES, x, WARP_QUADS); };
-      raise(fmaxf(max, other(max)));
-      add({other(values.x), other(values.y), other(values.z), other(values.w)}, other(sum), 1);
+      Quad merged{.max = max};
+      UNROLL for (const Quad& part : parts) merged.max = fmaxf(merged.max, part.max);
+      merged.add(*this);
+      UNROLL for (const Quad& part : parts) merged.add(part);
+      *this = merged;
     }
   }
 
-  INLINE void write(const Args& args, const Destination& destination) const {
-    if (!writes) return;
+  INLINE void add(const Quad& part) {
+    float weight = fast_exp2(part.max - max);
+    values.x += weight * part.values.x, values.y += weight * part.values.y;
+    values.z += weight * part.values.z, values.w += weight * part.values.w;
+    sum += weight * part.sum;
+  }
+
+  INLINE void write(const Args& args, const Destination& destination, int dimension) const {
     float factor = destination.factor(args, max, sum, dimension == 0),
           four[] = {values.x, values.y, values.z, values.w};
     destination.write<4>(args, dimension, [&](int i) { return four[i] * factor; });
   }
-
-  INLINE void store(Partial& partial) const {
-    if (writes) *reinterpret_cast<float4*>(&partial.values[row][dimension]) = values;
-    if (writes && dimension == 0) partial.max_and_sum[row] = {max, sum};
-  }
-
-  INLINE void raise(float most) {
-    float shrink = fast_exp2(max - most);
-    values = {values.x * shrink, values.y * shrink, values.z * shrink, values.w * shrink}, sum *= shrink, max = most;
-  }
-
-  INLINE void add(float4 more, float more_sum, float weight) {
-    values.x += weight * more.x, values.y += weight * more.y, values.z += weight * more.z, values.w += weight * more.w;
-    sum += weight * more_sum;
-  }
 };
 
-// Calls use(quad) with an empty quad for each of some rows, across the block. Warps stay whole.
-template <int TOGETHER = 1, class Use>
+// Calls use(row, dimension) for each quad of some rows, across the block.
+template <class Use>
 INLINE void for_each_quad(int rows, Use use) {
-  u32 count = rows * (DIM / 4);
-  _Pragma("unroll TOGETHER") for (u32 first = threadIdx.x / 32 * WARP_QUADS; first < count;
-                                  first += WARPS * WARP_QUADS) {
-    u32 own = first + lane() % WARP_QUADS, index = min(own, count - 1);
-    use(Quad{int(index / (DIM / 4)), int(index % (DIM / 4) * 4), own < count && lane() < WARP_QUADS});
-  }
+  _Pragma("unroll 1") for (u32 i = threadIdx.x; i < rows * (DIM / 4); i += THREADS)
+      use(i / (DIM / 4), i % (DIM / 4) * 4);
 }
 
 // A sequence's place on the line.
@@ -222,18 +198,22 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
   auto partial_of = [&](int block) -> Partial& {
     return reinterpret_cast<Partial*>(args.partials)[2 * block + (block == first_block)];
   };
-  auto destination = [&](const Quad& quad) { return Destination(args, units.sequence, kv_head, first_row + quad.row); };
-  for_each_quad<(ROWS * DIM > 8 * THREADS ? 4 : 1)>(rows, [&](Quad quad) {
-    quad.merge<WARPS>(WARPS,
+  auto destination = [&](int row) { return Destination(args, units.sequence, kv_head, first_row + row); };
+  for_each_quad(rows, [&](int row, int dimension) {
+    Quad quad;
+    quad.merge<WARPS>(row, dimension, WARPS,
                       [](int i) -> Partial& { return *reinterpret_cast<Partial*>(shared_memory + i * WARP_BYTES); });
-    blocks == 1 ? quad.write(args, destination(quad)) : quad.store(partial_of(blockIdx.x));
+    if (blocks == 1) return quad.write(args, destination(row), dimension);
+    *reinterpret_cast<float4*>(&partial_of(blockIdx.x).values[row][dimension]) = quad.values;
+    if (dimension == 0) partial_of(blockIdx.x).max_and_sum[row] = {quad.max, quad.sum};
   });
   if (blocks == 1) return __syncthreads(), true;
   if (!arrives_last(args.arrivals + first_block, blocks)) return true;
-  for_each_quad<(ROWS > 8 ? 2 : 1)>(rows, [&](Quad quad) {
-    Destination to = destination(quad);
-    quad.merge<MERGE_BATCH>(blocks, [&](int i) -> Partial& { return partial_of(first_block + i); });
-    quad.write(args, to);
+  for_each_quad(rows, [&](int row, int dimension) {
+    Destination to = destination(row);
+    Quad quad;
+    quad.merge<MERGE_BATCH>(row, dimension, blocks, [&](int i) -> Partial& { return partial_of(first_block + i); });
+    quad.write(args, to, dimension);
   });
   return true;
 }
@@ -244,7 +224,8 @@ INLINE void write_padding(const Args& args) {
       end = clamp(args.query_offsets(args.sequences), first, args.tokens);
   for (int i = blockIdx.x; i < args.tokens - (end - first); i += gridDim.x) {
     int token = i < first ? i : i + (end - first);
-    for_each_quad(args.kv_heads * RATIO, [&](Quad quad) { quad.write(args, Destination(args, token, quad.row)); });
+    for_each_quad(args.kv_heads * RATIO,
+                  [&](int head, int dimension) { Quad().write(args, Destination(args, token, head), dimension); });
   }
 }
 
