@@ -63,6 +63,7 @@ pub struct ProductPlan {
     pub(crate) x: RawView,
     pub(crate) norm: Option<NormPlan>,
     /// The precision that is enough for `x`, after any norm.
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
     pub(crate) precision: DType,
     pub(crate) weights: Matrix,
     /// `[experts, N]`.
