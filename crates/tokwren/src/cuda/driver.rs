@@ -48,6 +48,8 @@ pub(super) struct Stream {
     context: Handle<sys::CUcontext>,
     stream: Handle<sys::CUstream>,
     owned: bool,
+    /// The major version of CUDA that the driver is for.
+    pub driver_major: i32,
 }
 
 /// The shape of a launch.
@@ -82,7 +84,7 @@ impl Stream {
             let device = get!(cuDeviceGet(ordinal as i32))?;
             let context = Handle(get!(cuDevicePrimaryCtxRetain(device))?);
             let stream = Handle(ptr::with_exposed_provenance_mut(borrowed.unwrap_or(0)));
-            let mut opened = Self { device, context, stream, owned: false };
+            let mut opened = Self { device, context, stream, owned: false, driver_major: version / 1000 };
             if borrowed.is_none() {
                 let flags = sys::CUstream_flags::CU_STREAM_NON_BLOCKING as u32;
                 (opened.stream, opened.owned) = (Handle(opened.with(|_| get!(cuStreamCreate(flags)))?), true);

@@ -69,12 +69,24 @@ impl Cuda {
     #[doc(hidden)]
     pub fn compile_only(arch: usize) -> Result<Self> {
         let device = Device::typical(arch).overridden()?;
-        Ok(Self { stream: None, nvrtc: Nvrtc::load()?, name: device.target(), device, functions: Mutex::default() })
+        Ok(Self {
+            stream: None,
+            nvrtc: Nvrtc::load(i32::MAX)?,
+            name: device.target(),
+            device,
+            functions: Mutex::default(),
+        })
     }
 
     fn on(stream: Arc<Stream>) -> Result<Self> {
         let (device, name) = (Device::query(&stream)?.overridden()?, stream.device_name()?);
-        Ok(Self { stream: Some(stream), nvrtc: Nvrtc::load()?, device, name, functions: Mutex::default() })
+        Ok(Self {
+            nvrtc: Nvrtc::load(stream.driver_major)?,
+            stream: Some(stream),
+            device,
+            name,
+            functions: Mutex::default(),
+        })
     }
 
     fn on_stream<T: Default>(&self, work: impl FnOnce(&Arc<Stream>) -> Result<T>) -> Result<T> {

@@ -23,29 +23,41 @@ pub(super) struct Nvrtc {
 }
 
 impl Nvrtc {
-    /// Loads the copy in the cache folder if there is one, and the system's if not.
-    pub fn load() -> Result<Self> {
+    /// Loads the copy in the cache folder if there is one, and the system's if not. A driver for CUDA `driver_major`
+    /// cannot run the code of a later major version.
+    pub fn load(driver_major: i32) -> Result<Self> {
         static PRIVATE_COPY: OnceLock<Vec<libloading::Library>> = OnceLock::new();
-        let folder = cache_folder().unwrap_or_default().join("nvrtc");
+        let (package, libraries) = match driver_major {
+            12 => (
+                "nvidia-cuda-nvrtc-cu12==12.9.*",
+                ["cuda_nvrtc/lib/libnvrtc-builtins.so.12.9", "cuda_nvrtc/lib/libnvrtc.so.12"],
+            ),
+            _ => ("nvidia-cuda-nvrtc==13.0.*", ["cu13/lib/libnvrtc-builtins.so.13.0", "cu13/lib/libnvrtc.so.13"]),
+        };
+        let (folder, mut version) = (cache_folder().map(|folder| folder.join("nvrtc")), (0, 0));
         // SAFETY: these libraries are NVIDIA's, and no call is made unless one is there.
         unsafe {
             // Once they are loaded by path, a search by name finds them.
             PRIVATE_COPY.get_or_init(|| {
-                let paths = ["libnvrtc-builtins.so.13.0", "libnvrtc.so.13"]
-                    .map(|name| folder.join("nvidia/cu13/lib").join(name));
-                paths.iter().filter_map(|path| libloading::Library::new(path).ok()).collect()
+                let paths =
+                    folder.iter().flat_map(|folder| libraries.map(|library| folder.join("nvidia").join(library)));
+                paths.filter_map(|path| libloading::Library::new(path).ok()).collect()
             });
-            let mut version = (0, 0);
-            if sys::is_culib_present()
-                && sys::nvrtcVersion(&mut version.0, &mut version.1) == NVRTC_SUCCESS
-                && version.0 >= 12
-            {
-                return Ok(Self { version });
+            if sys::is_culib_present() {
+                sys::nvrtcVersion(&mut version.0, &mut version.1);
             }
         }
-        Err(Error::NoCompiler(format!(
-            "CUDA needs NVRTC 12 or later; install it with: pip install --target {folder:?} \"nvidia-cuda-nvrtc==13.0.*\""
-        )))
+        if (12..=driver_major).contains(&version.0) {
+            return Ok(Self { version });
+        }
+        let problem = match version.0 {
+            0 => "CUDA needs NVRTC".into(),
+            major => {
+                format!("NVRTC {major} does not suit a driver for CUDA {driver_major}; take it off the library path")
+            }
+        };
+        let folder = folder.unwrap_or_else(|| "$TOKWREN_CACHE/nvrtc".into());
+        Err(Error::NoCompiler(format!("{problem}; install one with: pip install --target {folder:?} \"{package}\"")))
     }
 
     /// Compiles the first of `files`, which includes the others, to a cubin or to PTX. An error is the compiler's log.
