@@ -72,7 +72,8 @@ mod tests {
 
     #[test]
     fn channels_split_wherever_the_tokens_do() {
-        let output = "<|channel|>analysis<|message|>1 <|2 né<|end|><|start|>assistant<|channel|>final<|message|>答え <<|return|>";
+        let output = "<|channel|>analysis<|message|>1 <|2 né<|end|>\
+                      <|start|>assistant<|channel|>final<|message|>答え <<|return|>";
         let cuts: Vec<_> = output.char_indices().map(|(at, _)| at).collect();
         for (index, &a) in cuts.iter().enumerate() {
             for &b in &cuts[index..] {

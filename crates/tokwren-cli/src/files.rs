@@ -89,9 +89,7 @@ impl ModelFiles {
                 bail!("there is no folder {model}, and the hub has no model of that name with a config.json")
             }
             Err(HFError::AuthRequired { .. } | HFError::Forbidden { .. }) => {
-                bail!(
-                    "the hub refuses {model}: check the name; if it is gated or private, get access on its page and set HF_TOKEN"
-                )
+                bail!("the hub refuses {model}: check the name, or if it is gated get access and set HF_TOKEN")
             }
             Err(error @ HFError::Request { .. }) => {
                 bail!(

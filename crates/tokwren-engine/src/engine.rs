@@ -173,8 +173,8 @@ impl<'b, B: Backend> Engine<'b, B> {
         }
     }
 
-    /// Runs one step: a token for each sequence that is decoding, and as much of the others' prompts as fits. It returns
-    /// the tokens that were generated, which are none while every prompt is still being taken in.
+    /// Runs one step: a token for each sequence that is decoding, and as much of the others' prompts as fits. It
+    /// returns the tokens that were generated, which are none while every prompt is still being taken in.
     pub fn step(&mut self) -> Result<&[Token]> {
         self.generated.clear();
         self.admit();

@@ -19,7 +19,8 @@ pub(crate) fn config(name: &str) -> Result<Config> {
         json!({
             "model_type": "gpt_oss", "num_hidden_layers": layers, "hidden_size": 2880, "intermediate_size": 2880,
             "num_attention_heads": 64, "num_key_value_heads": 8, "head_dim": 64, "vocab_size": 201_088,
-            "num_local_experts": experts, "num_experts_per_tok": 4, "max_position_embeddings": 1 << 20, "rms_norm_eps": 1e-5,
+            "num_local_experts": experts, "num_experts_per_tok": 4, "max_position_embeddings": 1 << 20,
+            "rms_norm_eps": 1e-5,
         })
     };
     Config::new(&match name {

@@ -83,7 +83,7 @@ impl<'a, B: Backend> Weights<'a, B> {
         Ok(Self::new(shape, Format::Plain(raw), None))
     }
 
-    /// Takes row-major f32, f16 or bf16 weights from the host. The CPU keeps `bytes` itself, which may be a mapped file.
+    /// Takes row-major f32, f16 or bf16 weights from the host. The CPU keeps `bytes`, which may be a mapped file.
     pub fn from_bytes(
         backend: &B,
         dtype: DType,

@@ -158,8 +158,8 @@ impl Attention {
         (((page * cache.shape[1] + head) * chunks + dimension / chunk) * slots + slot) * chunk + dimension % chunk
     }
 
-    /// Gives the keys within reach `value(key, dimension, what was there)` in half `name` of the cache. Every other slot
-    /// becomes NaN.
+    /// Gives the keys within reach `value(key, dimension, what was there)` in half `name` of the cache. Every other
+    /// slot becomes NaN.
     pub fn fill(self, name: &'static str, value: impl Fn(usize, usize, f64) -> f64) -> Self {
         let (cache, dim) = (&self.inputs[name], self.inputs["v"].width());
         let mut values = vec![f64::NAN; cache.len()];

@@ -75,7 +75,7 @@ impl Problem for TopK {
             expected.into_iter().enumerate().try_for_each(|(place, (id, probability))| {
                 let [actual_id, actual] = [0, 1].map(|output| outputs[output].get(row * self.k + place));
                 let right = actual_id == id as f64 && compare::near_probability(DType::F32, actual, probability);
-                ensure!(right, "row {row}, place {place}: got id {actual_id} with {actual:e}, expected id {id} with {probability:e}");
+                ensure!(right, "row {row}[{place}] is id {actual_id}, {actual:e}; expected {id}, {probability:e}");
                 Ok(())
             })
         })

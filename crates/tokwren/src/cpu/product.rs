@@ -169,7 +169,11 @@ pub(super) unsafe fn run(cpu: &Cpu, plan: &ProductPlan, groups: &Groups, scratch
     let prepared = scratch.take(rows * row_bytes(columns));
     cpu.pool.for_ranges(rows, VALUES_PER_TASK / columns, &|_, rows| {
         // SAFETY: the plan is validated, and each row has its own part of the scratch.
-        vectorize!(cpu.level, simd => for row in rows { unsafe { prepare(simd, plan, row, prepared + row * row_bytes(columns)) } });
+        vectorize!(cpu.level, simd => unsafe {
+            for row in rows {
+                prepare(simd, plan, row, prepared + row * row_bytes(columns));
+            }
+        });
     });
     let tasks = groups.groups.len() * plan.weights.rows.div_ceil(ROWS);
     cpu.pool.for_ranges(tasks, VALUES_PER_TASK / (ROWS * columns), &|_, tasks| {

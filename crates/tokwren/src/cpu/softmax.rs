@@ -186,9 +186,9 @@ pub(super) unsafe fn run(cpu: &Cpu, plan: &SoftmaxPlan, scratch: &mut Scratch) {
         let lines = unsafe { slice_at_mut(lines + scratch_bytes(worker), LINES) };
         vectorize!(cpu.level, simd => for task in tasks {
             let column = task % strips * WIDTH;
-            let strip = Strip { outer: task / strips, columns: (!folded).then_some((column, WIDTH.min(inner - column))) };
+            let columns = (!folded).then_some((column, WIDTH.min(inner - column)));
             // SAFETY: the plan is validated, and each strip is dealt once.
-            unsafe { softmax(simd, plan, strip, lines) };
+            unsafe { softmax(simd, plan, Strip { outer: task / strips, columns }, lines) };
         });
     });
 }

@@ -236,7 +236,15 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
         let row_tiles = tokens * ratio / (Prefill::WARPS * warp_rows) + sequences.min(tokens / most_queries);
         let grid = Grid { shared_bytes, ..Grid::new((row_tiles * kv_heads).max(1), 32 * Prefill::WARPS) };
         let blocks_per_sm = device.tuned("prefill.blocks_per_sm", 2);
-        let constants = constants!(..shared, READ_ONCE: false, WARP_ROWS: warp_rows, TILES: tiles, STAGES: stages, SHARED_BYTES: shared_bytes, BLOCKS_PER_SM: blocks_per_sm);
+        let constants = constants! {
+            ..shared,
+            READ_ONCE: false,
+            WARP_ROWS: warp_rows,
+            TILES: tiles,
+            STAGES: stages,
+            SHARED_BYTES: shared_bytes,
+            BLOCKS_PER_SM: blocks_per_sm,
+        };
         // SAFETY: the arguments are those of a validated plan.
         unsafe { cuda.launch("attention_prefill", constants, grid, &args)? };
     }

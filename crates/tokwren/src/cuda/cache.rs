@@ -54,7 +54,15 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &CacheWritePlan) -> Result<()> {
     let grid = Grid::warp_per_head(tokens, (q_heads + 2 * kv_heads).max(1));
     let key_chunk = cache[0].map(|k| k.shape()[4]).filter(|&chunk| chunk < dim).unwrap_or(0);
     let interleaved = rotation.is_some_and(|rotation| rotation.interleaved);
-    let constants = constants!(Q: queries, NewK: new[0], NewV: new[1], Cache: cache[0], KEY_CHUNK: key_chunk, INTERLEAVED: interleaved, THREADS: grid.threads);
+    let constants = constants! {
+        Q: queries,
+        NewK: new[0],
+        NewV: new[1],
+        Cache: cache[0],
+        KEY_CHUNK: key_chunk,
+        INTERLEAVED: interleaved,
+        THREADS: grid.threads,
+    };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { cuda.launch("cache", constants, grid, &args) }
 }

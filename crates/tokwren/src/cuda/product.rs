@@ -181,6 +181,7 @@ fn x_is_aligned(plan: &ProductPlan) -> bool {
 /// The constants of `product.cuh` and `weights.cuh`.
 fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Vec<(&'static str, Constant)> {
     let plain = plan.weights.plain();
+    let wide = matches!(plan.weights.format, Format::Packed { largest_scale, .. } if largest_scale > NARROW_SCALE);
     constants! {
         X: plan.x.dtype,
         Gain: plan.norm.map(|norm| norm.gain),
@@ -197,7 +198,7 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Ve
         ACCUMULATE: plan.accumulate,
         OUT_PAIRED: plan.out.vector_width() >= 2,
         PACKED: operands.packed,
-        WIDE_SCALES: matches!(plan.weights.format, Format::Packed { largest_scale, .. } if largest_scale > NARROW_SCALE),
+        WIDE_SCALES: wide,
         COPY_BYTES: plain.map_or(16, |weights| weights.row_alignment()),
     }
 }

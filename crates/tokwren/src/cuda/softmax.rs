@@ -106,12 +106,12 @@ impl Team {
         let idle = device.sms / (outer * columns.div_ceil(across));
         let blocks_for = |threads: usize, items: usize| (across * places).div_ceil(threads * items).next_power_of_two();
         let spread = blocks_for(block, 1).min(idle.next_power_of_two()).min(largest_cluster);
-        // A cluster has only its own part of the chip's bandwidth, so a few long slices are better split over all of it.
+        // A cluster has only its own part of the chip's bandwidth, so a few long slices are better split.
         if idle >= 2 * largest_cluster && blocks_for(block, 1) > largest_cluster {
             let down = block / across;
             return team(down, places.div_ceil(down * places.div_ceil(down * idle).clamp(2, most_items)), true);
         }
-        // Small blocks, so that an SM has some loading while others store. A slice too long for them takes more registers.
+        // Small blocks, so that an SM has some loading while others store. A longer slice takes more registers.
         match item_limits.into_iter().find(|&items| blocks_for(block, items) <= largest_cluster) {
             Some(items) => team(block / across, blocks_for(block, items).max(spread), false),
             None => team(block / across, places.div_ceil(block / across * most_items), true),

@@ -38,6 +38,7 @@ pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Vec<(&'
         }),
     );
     let shared_bytes = fixed_bytes + stages * stage_bytes;
+    let blocks_per_sm = (device.shared_bytes / (shared_bytes + 1024)).min(1024 / threads).max(1);
     let constants = constants! {
         Logit: logits.dtype,
         MOST_K: most_k,
@@ -46,7 +47,7 @@ pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Vec<(&'
         CLUSTER: cluster,
         STAGES: stages,
         SHARED_BYTES: shared_bytes,
-        BLOCKS_PER_SM: device.tuned("top_k.blocks_per_sm", (device.shared_bytes / (shared_bytes + 1024)).min(1024 / threads).max(1)),
+        BLOCKS_PER_SM: device.tuned("top_k.blocks_per_sm", blocks_per_sm),
     };
     (constants, Grid { shared_bytes, cluster, ..Grid::new(rows * cluster, threads) })
 }
