@@ -13,19 +13,9 @@ use super::{
     device::Device,
     launch::{Constant, Kernel},
     nvrtc::{Nvrtc, cache_folder},
+    sources::SOURCES,
 };
 use crate::{Error, Result};
-
-macro_rules! sources {
-    ($($name:literal)+) => { &[$(($name, include_str!($name))),+] };
-}
-
-const SOURCES: &[(&str, &str)] = sources! {
-    "async.cuh" "attention.cuh" "attention_decode.cu" "attention_prefill.cu" "attention_rows.cuh" "attention_tile.cuh"
-    "cache.cu" "candidates.cuh" "cluster.cuh" "combine.cu" "common.cuh" "groups.cuh" "merge.cu" "mma.cuh" "noise.cuh"
-    "product.cuh" "product_prepare.cu" "product_stream.cu" "product_tiled.cu" "rank.cuh" "route.cu" "rows.cu"
-    "sample.cu" "select.cuh" "softmax.cu" "top_k.cu" "weights.cuh" "wgmma.cuh"
-};
 
 /// A file from the folder `TOKWREN_CUDA_SOURCES` if that is set, and the built-in one if not.
 fn source(name: &str) -> io::Result<Cow<'static, str>> {

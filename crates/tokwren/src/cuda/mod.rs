@@ -16,6 +16,7 @@ mod route;
 mod rows;
 mod sample;
 mod softmax;
+mod sources;
 mod top_k;
 
 use std::{
