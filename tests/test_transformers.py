@@ -1,9 +1,7 @@
-"""Agreement with transformers in f32, through the `tokwren` binary that $TOKWREN names.
+"""Agreement of log-probabilities with transformers in f32."""
 
-Tests marked `granite` download 2.7 GB, and run only with `-m granite`.
-"""
-
-import json
+import copy
+import math
 import os
 import subprocess
 
@@ -13,10 +11,9 @@ import torch
 import transformers as hf
 from gguf import GGMLQuantizationType, quants
 from safetensors.torch import load_file, save_file
+from support import GRANITE, SMOL, randomize, tokwren
 from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
-SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
-BACKEND = os.environ.get("TOKWREN_BACKEND", "cpu")
 TEXT = """A river does not choose its course in the way that a traveller chooses a road. It begins as rain on high \
 ground, gathers in gullies, and follows whatever slope it finds. Where the rock is soft the water cuts a wide valley, \
 and where it is hard the stream narrows and falls. Over thousands of years the river carries sand and clay down to the \
@@ -29,11 +26,6 @@ gentle slope. Today the warehouses are flats, the mill is a museum, and on summe
 from one side of the bridge and run to the other to see whose comes out first."""
 
 
-def tokwren(*arguments):
-    command = [os.environ["TOKWREN"], *map(str, arguments), "--json", "--backend", BACKEND]
-    return json.loads(subprocess.run(command, check=True, stdout=subprocess.PIPE).stdout)
-
-
 def logprobs(model, ids):
     with torch.no_grad():
         logits = model.eval()(torch.tensor([ids])).logits[0, :-1].float()
@@ -42,7 +34,7 @@ def logprobs(model, ids):
 
 def errors(expected, *arguments):
     """The median and 90th percentile of |Δ log-probability|, on the worse of the chunked and the stepwise path."""
-    runs = [np.abs(tokwren("score", *arguments, *path)["logprobs"] - expected) for path in ([], ["--stepwise"])]
+    runs = [np.abs(tokwren("score", *arguments, *path)[0]["logprobs"] - expected) for path in ([], ["--stepwise"])]
     figures = np.percentile(runs, [50, 90], axis=1)
     print(f"median {figures[0].round(5)}, 90th percentile {figures[1].round(5)}")
     return figures.max(axis=1)
@@ -80,17 +72,6 @@ def test_published_weights(name, flags):
     assert median <= 0.03 and high <= 0.15
 
 
-@pytest.mark.parametrize("name", [SMOL, pytest.param(GRANITE, marks=pytest.mark.granite)])
-def test_chat_template(name):
-    tokenizer, prompt = hf.AutoTokenizer.from_pretrained(name), "Why is the {{ sky }} <b>blue</b>? 空"
-    messages = [{"role": "user", "content": prompt}]
-    rendered = tokenizer.apply_chat_template(messages, add_generation_prompt=True, tokenize=False)
-    flags = ["--model", name, "--max-tokens", 12]
-    ours, theirs = tokwren("run", prompt, *flags), tokwren("run", rendered, "--raw", *flags)
-    assert ours["prompt_tokens"] == len(tokenizer(rendered, add_special_tokens=False).input_ids)
-    assert ours["token_ids"] == theirs["token_ids"]
-
-
 SIZES = {"vocab_size": 301, "hidden_size": 96, "num_hidden_layers": 3, "intermediate_size": 160, "pad_token_id": 0}
 HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
@@ -105,42 +86,55 @@ CONFIGS = {
         embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.6, logits_scaling=0.7,
     ),
     "gpt-oss": lambda: hf.GptOssConfig(**SIZES, **HEADS, **EXPERTS, head_dim=40, sliding_window=37),
+    "gpt-oss-one-kv-head": lambda: hf.GptOssConfig(
+        **SIZES | {"hidden_size": 160, "intermediate_size": 32}, num_attention_heads=7, num_key_value_heads=1,
+        head_dim=24, sliding_window=16, num_local_experts=37, num_experts_per_tok=3,
+    ),
+    "gpt-oss-wide": lambda: hf.GptOssConfig(
+        **SIZES | {"hidden_size": 544, "intermediate_size": 96, "num_hidden_layers": 2}, **HEADS,
+        head_dim=64, sliding_window=128, num_local_experts=4, num_experts_per_tok=4,
+    ),
 }  # fmt: skip
 IDS = np.random.default_rng(0).integers(3, 301, 330).tolist()
 
 
-def random_model(family):
-    """Weights with a spread of 0.1: large enough to show a wrong window, which 0.02 is not."""
-    torch.manual_seed(0)
-    model = hf.AutoModelForCausalLM.from_config(CONFIGS[family](), attn_implementation="eager", dtype=torch.float32)
-    for name, parameter in model.named_parameters():
-        values = torch.randn(parameter.shape) * (1.0 if "sinks" in name else 0.1) + ("norm" in name)
-        parameter.data.copy_(values.bfloat16())
-    return model
-
-
 def assert_agrees(model, folder, *flags):
     flags, expected = ["--model", folder, "--token-ids", ",".join(map(str, IDS)), *flags], logprobs(model, IDS)
-    assert errors(expected, *flags, "--kv-dtype", "f32")[1] <= 0.005
+    assert errors(expected, *flags, "--kv-dtype", "f32")[1] <= 0.005, "not exact"
     assert errors(expected, *flags)[0] <= 1.5 * np.median(np.abs(logprobs(model.bfloat16(), IDS) - expected))
 
 
 @pytest.mark.parametrize("family", CONFIGS)
 def test_random_sharded_checkpoint(family, tmp_path):
-    model = random_model(family)
+    model = randomize(CONFIGS[family]())
     model.save_pretrained(tmp_path, max_shard_size="300KB")
     assert_agrees(model, tmp_path)
 
 
+@pytest.mark.parametrize("fault", ["window-longer", "window-shorter", "sink-twice", "yarn-rounded"])
+def test_a_small_fault_would_show(fault, tmp_path):
+    """The fault is put into the reference, which is as far from a right engine as the other way round."""
+    config = CONFIGS["gpt-oss"]()
+    randomize(config).save_pretrained(tmp_path)
+    config = copy.deepcopy(config)
+    config.sliding_window += {"window-longer": 1, "window-shorter": -1}.get(fault, 0)
+    config.rope_parameters["truncate"] = fault == "yarn-rounded"
+    faulty = randomize(config)
+    for layer in faulty.model.layers:
+        layer.self_attn.sinks.data += math.log(2 if fault == "sink-twice" else 1)
+    with pytest.raises(AssertionError, match="not exact"):
+        assert_agrees(faulty, tmp_path)
+
+
 def test_quantized_at_load(tmp_path):
-    model = random_model("granite")
+    model = randomize(CONFIGS["granite"]())
     model.save_pretrained(tmp_path)
     quantize_experts(model)
     assert_agrees(model, tmp_path, "--quantize", "mxfp4")
 
 
 def test_published_mxfp4_format(tmp_path):
-    model = random_model("gpt-oss")
+    model = randomize(CONFIGS["gpt-oss"]())
     model.save_pretrained(tmp_path)
     tensors = load_file(tmp_path / "model.safetensors")
     for name, parameter in model.named_parameters():

@@ -1,64 +1,24 @@
 //! Batching: which sequences run in each step, and which pages they hold.
 
+mod hidden;
+
 use std::collections::VecDeque;
 
-use tokwren::{Backend, View};
+use tokwren::Backend;
 
 use crate::{
-    Checkpoint, Error, Finish, Options, Quantize, Request, RequestId, Result, Token,
+    Checkpoint, Error, Options, Request, RequestId, Result, Token,
     config::Config,
     error::require,
     forward::{Forward, Layout},
-    inputs::{Inputs, Row},
-    load::{Loader, Projection},
+    inputs::Inputs,
+    load::Loader,
     model::Model,
     options::Sizes,
-    pages::{PAGE, Pool, Table},
-    random::{self, Random},
-    runner::Runner,
+    pages::Pool,
+    runner::{Launched, Runner},
+    sequence::Sequence,
 };
-
-struct Sequence {
-    id: RequestId,
-    /// Its `prompt` grows by each token that is generated.
-    request: Request,
-    /// The length at which it ends.
-    limit: usize,
-    /// Tokens whose keys and values are in the cache.
-    cached: usize,
-    /// Tokens that the current step takes in.
-    taken: usize,
-    tables: [Table; 2],
-}
-
-impl Sequence {
-    fn row(&self) -> Row<'_> {
-        let Self { request, cached, taken, tables, .. } = self;
-        Row { tokens: &request.prompt, new: *cached..cached + taken, tables, sampling: &request.sampling }
-    }
-
-    /// The most pages that it will hold. Its last token is never taken in.
-    fn most_pages(&self) -> usize {
-        (self.limit - 1).div_ceil(PAGE)
-    }
-
-    /// Gets the pages for the next `tokens`.
-    fn take(&mut self, pools: &mut [Pool; 2], tokens: usize) {
-        self.taken = tokens;
-        pools.iter_mut().zip(&mut self.tables).for_each(|(pool, table)| pool.extend(table, self.cached + tokens));
-    }
-
-    /// Counts those tokens as cached, and gives back the pages that the window has left.
-    fn advance(&mut self, pools: &mut [Pool; 2]) {
-        self.cached += std::mem::take(&mut self.taken);
-        pools.iter_mut().zip(&mut self.tables).for_each(|(pool, table)| pool.slide(table, self.cached));
-    }
-
-    fn rewind(&mut self, pools: &mut [Pool; 2], tokens: usize) {
-        self.cached = tokens;
-        pools.iter_mut().zip(&mut self.tables).for_each(|(pool, table)| pool.truncate(table, tokens));
-    }
-}
 
 /// A model on a back end, with its cache and the sequences that are running on it.
 ///
@@ -71,6 +31,9 @@ pub struct Engine<'b, B: Backend> {
     running: Vec<Sequence>,
     /// The last sequence that ended with `keep_cache`, until another starts.
     kept: Option<Sequence>,
+    /// The device works while the host waits, so it can be given a step before the last one's tokens are known.
+    runs_ahead: bool,
+    ahead: Option<Launched>,
     generated: Vec<Token>,
     submitted: u64,
 }
@@ -97,9 +60,12 @@ impl<'b, B: Backend> Engine<'b, B> {
         if let Some(free) = backend.free_memory().filter(|&free| free < needed) {
             return Err(Error::TooLarge { needed, free });
         }
-        let runner = Runner::new(backend, Inputs::new(backend, &sizes)?, Forward::new(backend, model()?, &layout)?);
+        let (inputs, forward) = (Inputs::new(backend, &sizes)?, Forward::new(backend, model()?, &layout)?);
+        let runner = Runner::new(backend, inputs, forward, sizes.max_batch)?;
         let pools = [Pool::new(sizes.pages[0], None), Pool::new(sizes.pages[1], loader.config.window)];
         Ok(Self {
+            runs_ahead: runner.is_asynchronous(),
+            ahead: None,
             runner,
             sizes,
             pools,
@@ -139,8 +105,7 @@ impl<'b, B: Backend> Engine<'b, B> {
         let largest = request.prompt.iter().max().map_or(0, |&id| id as usize);
         require!(Invalid, largest < vocabulary, "token id {largest} is outside the vocabulary of {vocabulary}");
         self.submitted += 1;
-        let limit = request.prompt.len().saturating_add(request.max_tokens).min(context);
-        Ok(Sequence { id: RequestId(self.submitted), request, limit, cached: 0, taken: 0, tables: Default::default() })
+        Ok(Sequence::new(RequestId(self.submitted), request, context))
     }
 
     /// Queues a request. The context must have room for its prompt and one more token.
@@ -154,11 +119,16 @@ impl<'b, B: Backend> Engine<'b, B> {
         Ok(RequestId(self.submitted))
     }
 
+    /// Whether the batch and the cache have room for the next request.
+    fn has_room(&self) -> bool {
+        let pages = |next| self.running.iter().chain([next]).map(Sequence::most_pages).sum::<usize>();
+        self.running.len() < self.sizes.max_batch
+            && self.waiting.front().is_some_and(|next| pages(next) <= self.pools[0].size)
+    }
+
     fn admit(&mut self) {
-        let mut promised: usize = self.running.iter().map(Sequence::most_pages).sum();
-        while self.running.len() < self.sizes.max_batch
-            && let Some(mut sequence) =
-                self.waiting.pop_front_if(|next| promised + next.most_pages() <= self.pools[0].size)
+        while self.has_room()
+            && let Some(mut sequence) = self.waiting.pop_front()
         {
             if let Some(mut kept) = self.kept.take() {
                 let (old, new) = (&kept.request.prompt[..kept.cached], &sequence.request.prompt);
@@ -168,46 +138,71 @@ impl<'b, B: Backend> Engine<'b, B> {
                 kept.rewind(&mut self.pools, if intact { shared } else { 0 });
                 (sequence.cached, sequence.tables) = (kept.cached, kept.tables);
             }
-            promised += sequence.most_pages();
+
             self.running.push(sequence);
         }
     }
 
+    /// Gives the device a step: one token of each sequence, and as much more of their prompts as fits.
+    fn launch(&mut self) -> Result<Launched> {
+        let mut spare = self.sizes.step_tokens - self.running.len();
+        for (row, sequence) in self.running.iter_mut().enumerate() {
+            let more = spare.min(sequence.request.prompt.len().saturating_sub(sequence.cached + 1));
+            sequence.take(&mut self.pools, 1 + more);
+            (sequence.row, spare) = (row, spare - more);
+        }
+        Ok(self.runner.launch(self.running.iter().map(Sequence::row))?)
+    }
+
+    /// Whether the step after `step` is known without its tokens, which the device leaves where the next wants them.
+    /// Only a stop id can prove that wrong, and then one row of one step was for nothing.
+    fn can_run_ahead(&self, step: Launched) -> bool {
+        let goes_on = |next: &Sequence| next.draws() && next.cached + 1 < next.limit && !next.request.log_probabilities;
+        self.runs_ahead && self.running.len() == step.rows && self.running.iter().all(goes_on) && !self.has_room()
+    }
+
     /// Runs one step: a token for each sequence that is decoding, and as much of the others' prompts as fits. It
     /// returns the tokens that were generated, which are none while every prompt is still being taken in.
+    ///
+    /// On a GPU the next step is usually running by then, so a new request may wait for one more.
     pub fn step(&mut self) -> Result<&[Token]> {
         self.generated.clear();
-        self.admit();
+        if self.running.is_empty() || self.ahead.is_none() {
+            self.ahead = None;
+            self.admit();
+        }
         if self.running.is_empty() {
             return Ok(&self.generated);
         }
-        let mut spare = self.sizes.step_tokens - self.running.len();
-        for sequence in &mut self.running {
-            let more = spare.min(sequence.request.prompt.len() - sequence.cached - 1);
-            sequence.take(&mut self.pools, 1 + more);
-            spare -= more;
+        let step = self.ahead.take().map_or_else(|| self.launch(), Ok)?;
+        self.running.iter_mut().for_each(|sequence| sequence.advance(&mut self.pools));
+        if self.can_run_ahead(step) {
+            self.ahead = Some(self.launch()?);
         }
-        let mut sampled = self.runner.step(self.running.iter().map(Sequence::row))?.iter();
 
-        let ended = self.running.extract_if(.., |sequence| {
-            sequence.advance(&mut self.pools);
-            let (request, id) = (&mut sequence.request, sampled.next().map_or(0, |&id| id as u32));
-            if sequence.cached < request.prompt.len() {
-                return false;
+        let scored = self.running.iter().any(|sequence| sequence.draws() && sequence.request.log_probabilities);
+        self.runner.finish(step, scored)?;
+        let mut index = 0;
+        while let Some(sequence) = self.running.get_mut(index) {
+            let mut finish = None;
+            if sequence.draws() {
+                let (id, wanted) = (self.runner.drawn(sequence.row), sequence.request.log_probabilities);
+                let log_probability = wanted.then(|| self.runner.log_probability(sequence.row, id)).transpose()?;
+                finish = sequence.push(id);
+                self.generated.push(Token { request: sequence.id, id, log_probability, finish });
             }
-            request.prompt.push(id);
-            let finish = match request.stop_ids.contains(&id) {
-                true => Some(Finish::Stop),
-                false => (request.prompt.len() == sequence.limit).then_some(Finish::Length),
-            };
-            self.generated.push(Token { request: sequence.id, id, finish });
-            finish.is_some()
-        });
-        for sequence in ended.collect::<Vec<_>>() {
-            let released = if sequence.request.keep_cache { self.kept.replace(sequence) } else { Some(sequence) };
-            released.into_iter().for_each(|mut sequence| sequence.rewind(&mut self.pools, 0));
+            match finish {
+                Some(_) => self.retire(index),
+                None => index += 1,
+            }
         }
         Ok(&self.generated)
+    }
+
+    fn retire(&mut self, index: usize) {
+        let sequence = self.running.remove(index);
+        let released = if sequence.request.keep_cache { self.kept.replace(sequence) } else { Some(sequence) };
+        released.into_iter().for_each(|mut sequence| sequence.rewind(&mut self.pools, 0));
     }
 
     /// The log-probability of each of `tokens` after the first. With `stepwise` they go through the decode path one at
@@ -224,65 +219,5 @@ impl<'b, B: Backend> Engine<'b, B> {
         });
         sequence.rewind(&mut self.pools, 0);
         Ok(scored.map(|()| log_probabilities)?)
-    }
-}
-
-/// For tokwren's own benchmarks.
-#[doc(hidden)]
-impl<'b, B: Backend> Engine<'b, B> {
-    /// Random weights and a random cache, at the shapes of `granite`, `gpt-oss-20b` or `gpt-oss-120b`.
-    pub fn random(backend: &'b mut B, name: &str, options: &Options) -> Result<Self> {
-        let (backend, config) = (&*backend, random::config(name)?);
-        let loader = Loader { backend, source: &Random, config: &config, quantize: Some(Quantize::Mxfp4) };
-        let mut engine = Self::new(backend, &loader, options, || {
-            // Layers get copies of the same experts, which are made on the device.
-            let [gate_up, down] = [loader.experts("", Projection::GateUp)?, loader.experts("", Projection::Down)?];
-            loader.model(|_, projection| {
-                Ok(if projection == Projection::GateUp { &gate_up } else { &down }.duplicate(backend)?)
-            })
-        })?;
-        let bytes = |view: View<B>| view.shape().iter().product::<usize>() * view.dtype().size();
-        let caches = &mut engine.runner.forward.caches;
-        let noise = random::cache_bytes(caches.iter().map(|cache| bytes(cache.view())).max().unwrap_or(0));
-        caches.iter_mut().try_for_each(|cache| backend.write(&noise[..bytes(cache.view())], cache.view_mut()))?;
-        Ok(engine)
-    }
-
-    /// Submits a request as if all of its prompt but the last token were in the cache.
-    pub fn submit_cached(&mut self, request: Request) -> Result<()> {
-        self.submit(request)?;
-        if let Some(sequence) = self.waiting.back_mut() {
-            sequence.taken = sequence.request.prompt.len() - 1;
-            sequence.advance(&mut self.pools);
-        }
-        Ok(())
-    }
-
-    /// The distinct experts that the last layer touched for the first `tokens` of the last step.
-    pub fn experts_touched(&self, tokens: usize) -> Result<usize> {
-        let Config { experts, top_k, .. } = *self.config();
-        let (mut logits, mut touched) = (vec![0f32; tokens * experts], vec![false; experts]);
-        self.runner.backend.read(self.runner.forward.inner.view().narrow(0, 0..tokens)?, &mut logits)?;
-        for row in logits.chunks(experts) {
-            touched
-                .iter_mut()
-                .zip(row)
-                .for_each(|(touched, own)| *touched |= row.iter().filter(|&other| other > own).count() < top_k);
-        }
-        Ok(touched.into_iter().filter(|&touched| touched).count())
-    }
-
-    /// The bytes that a step must read if it has `sequences` of `length`, and takes in `tokens` with uniform routing.
-    pub fn step_bytes(&self, sequences: usize, length: usize, tokens: usize) -> usize {
-        let (config, (dense, per_expert)) = (self.config(), self.config().parameters());
-        let touched =
-            config.experts as f64 * (1.0 - (1.0 - config.top_k as f64 / config.experts as f64).powi(tokens as i32));
-        let keys = config
-            .windowed
-            .iter()
-            .map(|&windowed| config.window.filter(|_| windowed).map_or(length, |window| window.min(length)));
-        let cache =
-            sequences * keys.sum::<usize>() * 2 * config.kv_heads * config.head_dim * self.sizes.kv_dtype.size();
-        2 * dense + (touched * (per_expert * 17 / 32) as f64) as usize + cache
     }
 }

@@ -1,8 +1,8 @@
 //! The forward pass, written once for every family and back end, and the memory that it works in.
 
 use tokwren::{
-    Backend, Buffer, DType, Need, Result, View, ViewMut, Workspace,
-    ops::{Attention, Embedding, Moe, Product, RmsNorm, Rotation, Routing, Sample, Softmax, WriteCache},
+    Backend, Buffer, DType, Need, Result, ViewMut, Workspace,
+    ops::{Attention, Embedding, Moe, Product, RmsNorm, Rotation, Routing, Sample, Softmax},
 };
 
 use crate::{
@@ -121,18 +121,16 @@ impl<B: Backend> Forward<B> {
         )?;
         for ((layer, cache), &windowed) in model.layers.iter().zip(&mut self.caches).zip(&config.windowed) {
             let (kind, pages) = (usize::from(windowed), cache.view().shape()[0] / 2);
-            let norm = RmsNorm::new(layer.attention_gain.view(), config.epsilon);
-            let op =
-                Product::dense(stream.view(), &layer.qkv.weights, qkv.reborrow()).norm(norm).bias(layer.qkv.bias());
+            let (mut k, mut v) = cache.view_mut().split(0, pages)?;
+            let rotation = Rotation::new(cos.view(), sin.view(), inputs.positions).interleaved();
+            let op = Product::dense(stream.view(), &layer.qkv.weights, qkv.reborrow())
+                .norm(RmsNorm::new(layer.attention_gain.view(), config.epsilon))
+                .bias(layer.qkv.bias())
+                .write_cache(k.reborrow(), v.reborrow(), inputs.slots[kind], rotation);
             backend.product(op.round_to(precision), workspace)?;
 
-            let (mut q, new) = qkv.reborrow().reshape(&heads(config.all_heads()))?.split(1, config.q_heads)?;
-            let ((k_new, v_new), (mut k, mut v)) =
-                (new.view().split(1, config.kv_heads)?, cache.view_mut().split(0, pages)?);
-            let op = WriteCache::new(k_new, v_new, k.reborrow(), v.reborrow(), inputs.slots[kind]);
-            backend.write_cache(op.rotate(Rotation::new(cos.view(), sin.view(), inputs.positions), q.reborrow()))?;
-
-            let op = Attention::new(q.view(), k.view(), v.view(), attended.reborrow().reshape(&heads(config.q_heads))?)
+            let q = qkv.view().reshape(&heads(config.all_heads()))?.narrow(1, 0..config.q_heads)?;
+            let op = Attention::new(q, k.view(), v.view(), attended.reborrow().reshape(&heads(config.q_heads))?)
                 .lengths(inputs.lengths)
                 .page_table(inputs.tables[kind])
                 .query_offsets((shape.max_queries * shape.rows != tokens).then_some(inputs.query_offsets))
@@ -200,8 +198,14 @@ impl<B: Backend> Forward<B> {
     }
 
     /// Turns the first rows of logits into log-probabilities.
-    pub fn log_probabilities(&mut self, backend: &B, rows: usize) -> Result<View<'_, B>> {
-        backend.softmax(Softmax::in_place(first(&mut self.logits, rows)?, 1).log(), &mut self.workspace)?;
-        Ok(self.logits.view())
+    pub fn normalize(&mut self, backend: &B, rows: usize) -> Result<()> {
+        backend.softmax(Softmax::in_place(first(&mut self.logits, rows)?, 1).log(), &mut self.workspace)
+    }
+
+    /// Waits for the device, and reads one of the logits.
+    pub fn logit(&self, backend: &B, row: usize, id: u32) -> Result<f32> {
+        let (mut value, id) = ([0f32], id as usize);
+        backend.read(self.logits.view().narrow(0, row..row + 1)?.narrow(1, id..id + 1)?, &mut value)?;
+        Ok(value[0])
     }
 }

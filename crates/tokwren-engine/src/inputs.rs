@@ -15,7 +15,7 @@ use crate::{
 pub(crate) struct Row<'a> {
     /// The whole sequence so far.
     pub tokens: &'a [u32],
-    /// Those of them that the step takes in.
+    /// Those of them that the step takes in; or the one after them, which the step before is still drawing.
     pub new: Range<usize>,
     /// For layers that see all keys, and for those with a window.
     pub tables: &'a [Table; 2],
@@ -30,31 +30,46 @@ pub(crate) struct Shape {
     pub max_queries: usize,
 }
 
-/// Device memory, and the host's copy of what it holds.
+/// Device memory, and the host's copy of what it is to hold.
 struct Mirror<B: Backend, T> {
     device: Buffer<B>,
     host: Vec<T>,
+    changed: Range<usize>,
 }
 
 impl<B: Backend, T: Element + PartialEq> Mirror<B, T> {
+    /// Sending this many values again costs less than another copy.
+    const NEAR: usize = 2048;
+
     fn new(backend: &B, len: usize) -> Result<Self> {
-        Ok(Self { device: Buffer::zeros(backend, T::DTYPE, &[len])?, host: vec![T::zeroed(); len] })
+        Ok(Self { device: Buffer::zeros(backend, T::DTYPE, &[len])?, host: vec![T::zeroed(); len], changed: 0..0 })
     }
 
+    /// Between flushes, offsets ascend.
     fn set(&mut self, backend: &B, offset: usize, values: &[T]) -> Result<()> {
         let differs = |&index: &usize| self.host[offset + index] != values[index];
-        let (Some(first), Some(last)) = ((0..values.len()).find(differs), (0..values.len()).rfind(differs)) else {
-            return Ok(());
-        };
-        backend.write(&values[first..=last], self.device.view_mut().narrow(0, offset + first..offset + last + 1)?)?;
+        let Some(first) = (0..values.len()).find(differs) else { return Ok(()) };
+        let last = (first..values.len()).rfind(differs).unwrap_or(first);
+        if self.changed.is_empty() || offset + first > self.changed.end + Self::NEAR {
+            self.flush(backend)?;
+            self.changed.start = offset + first;
+        }
         self.host[offset + first..=offset + last].copy_from_slice(&values[first..=last]);
+        self.changed.end = offset + last + 1;
         Ok(())
+    }
+
+    fn flush(&mut self, backend: &B) -> Result<()> {
+        match std::mem::take(&mut self.changed) {
+            changed if changed.is_empty() => Ok(()),
+            changed => backend.write(&self.host[changed.clone()], self.device.view_mut().narrow(0, changed)?),
+        }
     }
 }
 
 pub(crate) struct Inputs<B: Backend> {
     /// Each token's id. Sampling leaves each row's next id here, which is where the next decode step wants it.
-    ids: Mirror<B, i32>,
+    ids: Buffer<B>,
     /// The arrays of [`Views`] that have no field here, end to end, so that one copy brings them all.
     words: Mirror<B, i32>,
     seeds: Mirror<B, u64>,
@@ -84,7 +99,7 @@ impl<B: Backend> Inputs<B> {
         let table_width = sizes.context.div_ceil(PAGE);
         let table = || Mirror::new(backend, sizes.max_batch * table_width);
         Ok(Self {
-            ids: Mirror::new(backend, sizes.step_tokens)?,
+            ids: Buffer::zeros(backend, DType::I32, &[sizes.step_tokens])?,
             words: Mirror::new(backend, 3 * sizes.step_tokens + 7 * sizes.max_batch + 1)?,
             seeds: Mirror::new(backend, sizes.max_batch)?,
             tables: [table()?, table()?],
@@ -108,8 +123,10 @@ impl<B: Backend> Inputs<B> {
             };
         }
         staged.clear();
-        staged.extend(rows.clone().flat_map(|row| &row.tokens[row.new]).map(|&id| id as i32));
-        self.ids.set(backend, 0, staged)?;
+        staged.extend(rows.clone().filter_map(|row| row.tokens.get(row.new)).flatten().map(|&id| id as i32));
+        if !staged.is_empty() {
+            backend.write(staged, self.ids.view_mut().narrow(0, 0..shape.tokens)?)?;
+        }
 
         staged.clear();
         staged.extend(rows.clone().flat_map(|row| row.new).map(|position| position as i32));
@@ -128,6 +145,8 @@ impl<B: Backend> Inputs<B> {
         }
         staged.extend([0].into_iter().chain(ends));
         self.words.set(backend, 0, staged)?;
+        self.seeds.flush(backend)?;
+        self.tables.iter_mut().chain([&mut self.words]).try_for_each(|mirror| mirror.flush(backend))?;
         Ok(shape)
     }
 
@@ -139,7 +158,7 @@ impl<B: Backend> Inputs<B> {
         };
         let table = |kind: usize| self.tables[kind].device.view().strided(0, &[rows, width], &[width, 1]);
         Ok(Views {
-            ids: self.ids.device.view_mut().narrow(0, 0..tokens)?,
+            ids: self.ids.view_mut().narrow(0, 0..tokens)?,
             positions: next(tokens)?,
             slots: [next(tokens)?, next(tokens)?],
             lengths: next(rows)?,
@@ -154,9 +173,8 @@ impl<B: Backend> Inputs<B> {
         })
     }
 
-    /// Waits for the step, and returns the id that it drew for each row.
-    pub fn sampled(&mut self, backend: &B, rows: usize) -> Result<&[i32]> {
-        backend.read(self.ids.device.view().narrow(0, 0..rows)?, &mut self.ids.host[..rows])?;
-        Ok(&self.ids.host[..rows])
+    /// The id that a step draws for each row.
+    pub fn drawn(&self, rows: usize) -> Result<View<'_, B>> {
+        self.ids.view().narrow(0, 0..rows)
     }
 }

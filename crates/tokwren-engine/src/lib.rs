@@ -29,6 +29,7 @@ mod random;
 mod request;
 mod rope;
 mod runner;
+mod sequence;
 mod tensor;
 
 pub use checkpoint::Checkpoint;

@@ -56,23 +56,22 @@ impl<B: Backend> Loader<'_, B> {
         Ok(Weights::from_bytes(self.backend, tensor.dtype, &tensor.shape.clone(), tensor)?)
     }
 
-    /// One product from projections of the same input, given by name and rows. If `gated`, they are a gate and its up.
-    fn linear(
-        &self,
-        prefix: &str,
-        parts: &[(&str, usize)],
-        columns: usize,
-        bias: bool,
-        gated: bool,
-    ) -> Result<Linear<B>> {
+    /// One product from projections of the same input, given by name and rows.
+    fn linear(&self, prefix: &str, parts: &[(&str, usize)], columns: usize, bias: bool) -> Result<Linear<B>> {
         let joined = |suffix: &str, rest: &[usize]| -> Result<Tensor> {
             let part = |&(name, rows): &(&str, usize)| {
-                self.source.tensor(&format!("{prefix}.{name}.{suffix}"), &[&[rows], rest].concat())
+                let tensor = self.source.tensor(&format!("{prefix}.{name}.{suffix}"), &[&[rows], rest].concat())?;
+                // Adjacent dimensions can be rotated by the product that makes them.
+                Ok(if matches!(name, "q_proj" | "k_proj") {
+                    tensor.pair_halves(0, self.config.head_dim)
+                } else {
+                    tensor
+                })
             };
             match &parts.iter().map(part).collect::<Result<Vec<_>>>()?[..] {
                 [only] => Ok(only.clone()),
-                parts if gated => Ok(Tensor::stack(parts)?.pair_halves(0)),
-                parts => Tensor::stack(parts),
+                gate_and_up @ [gate, _] => Ok(Tensor::stack(gate_and_up)?.pair_halves(0, 2 * gate.shape[0])),
+                qkv => Tensor::stack(qkv),
             }
         };
         let bias = bias.then(|| self.buffer(joined("bias", &[])?)).transpose()?;
@@ -98,7 +97,7 @@ impl<B: Backend> Loader<'_, B> {
         };
         let paired = |tensor: Tensor| {
             if family == Family::GraniteMoe && projection == Projection::GateUp {
-                tensor.pair_halves(1)
+                tensor.pair_halves(1, rows)
             } else {
                 tensor
             }
@@ -137,9 +136,8 @@ impl<B: Backend> Loader<'_, B> {
                 &[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)],
                 hidden,
                 mlp_bias,
-                true,
             )?;
-            (None, gate_up, self.linear(prefix, &[("mlp.down_proj", hidden)], intermediate, mlp_bias, false)?)
+            (None, gate_up, self.linear(prefix, &[("mlp.down_proj", hidden)], intermediate, mlp_bias)?)
         } else {
             let stack = |projection, bias: &str, rows| -> Result<_> {
                 let bias = oss
@@ -148,7 +146,7 @@ impl<B: Backend> Loader<'_, B> {
                 Ok(Linear { weights: experts(prefix, projection)?, bias })
             };
             let router = [(if oss { "mlp.router" } else { "block_sparse_moe.router.layer" }, self.config.experts)];
-            let router = Some(self.linear(prefix, &router, hidden, oss, false)?);
+            let router = Some(self.linear(prefix, &router, hidden, oss)?);
             (
                 router,
                 stack(Projection::GateUp, "gate_up_proj_bias", 2 * intermediate)?,
@@ -158,9 +156,9 @@ impl<B: Backend> Loader<'_, B> {
         let qkv = [("q_proj", q_heads * head_dim), ("k_proj", kv_heads * head_dim), ("v_proj", kv_heads * head_dim)];
         Ok(Layer {
             attention_gain: self.vector(&format!("{prefix}.input_layernorm.weight"), &[hidden])?,
-            qkv: self.linear(&attention, &qkv, hidden, attention_bias, false)?,
+            qkv: self.linear(&attention, &qkv, hidden, attention_bias)?,
             sinks: oss.then(|| self.vector(&format!("{attention}.sinks"), &[q_heads])).transpose()?,
-            output: self.linear(&attention, &[("o_proj", hidden)], q_heads * head_dim, attention_bias, false)?,
+            output: self.linear(&attention, &[("o_proj", hidden)], q_heads * head_dim, attention_bias)?,
             mlp_gain: self.vector(&format!("{prefix}.post_attention_layernorm.weight"), &[hidden])?,
             router,
             gate_up,

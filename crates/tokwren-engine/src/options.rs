@@ -60,7 +60,9 @@ impl Sizes {
         require!(Invalid, (1..=65_536).contains(&step_tokens), "a step has {step_tokens} tokens, expected 1 to 65536");
         let step_tokens = step_tokens.min(context * max_batch).max(max_batch);
 
-        let whole = options.cache_tokens.max(context).div_ceil(PAGE).min(max_batch * context.div_ceil(PAGE));
+        // Each sequence may leave its last page part empty.
+        let whole =
+            (options.cache_tokens.max(context).div_ceil(PAGE) + max_batch - 1).min(max_batch * context.div_ceil(PAGE));
         // A sequence holds its window and its share of a step, which each may start and end within a page.
         let windowed = config.window.map_or(0, |window| (max_batch * (window + 2 * PAGE) + step_tokens).div_ceil(PAGE));
         Ok(Self { context, kv_dtype, max_batch, step_tokens, pages: [whole, windowed.min(whole)] })

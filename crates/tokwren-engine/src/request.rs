@@ -52,12 +52,21 @@ pub struct Request {
     pub stop_ids: Vec<u32>,
     /// Keeps the sequence's cache when it ends, so that the next request can reuse the prefix that they share.
     pub keep_cache: bool,
+    /// Gives each token its [`log_probability`](Token::log_probability), which costs a little time.
+    pub log_probabilities: bool,
 }
 
 impl Request {
     /// A request for the arg-max continuation, with no stop ids.
     pub fn new(prompt: Vec<u32>, max_tokens: usize) -> Self {
-        Self { prompt, max_tokens, sampling: Sampling::default(), stop_ids: Vec::new(), keep_cache: false }
+        Self {
+            prompt,
+            max_tokens,
+            sampling: Sampling::default(),
+            stop_ids: Vec::new(),
+            keep_cache: false,
+            log_probabilities: false,
+        }
     }
 }
 
@@ -76,13 +85,15 @@ pub enum Finish {
 }
 
 /// A generated token.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct Token {
     /// Whose it is.
     pub request: RequestId,
     /// Its id in the vocabulary.
     pub id: u32,
+    /// By the model alone, before temperature and cuts. Set if the request asked for it.
+    pub log_probability: Option<f32>,
     /// Set on a sequence's last token.
     pub finish: Option<Finish>,
 }

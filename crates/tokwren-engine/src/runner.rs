@@ -2,28 +2,44 @@
 
 use std::collections::HashMap;
 
-use tokwren::{Backend, Recording, Result};
+use tokwren::{Backend, Download, Recording, Result};
 
 use crate::{
     forward::{Forward, LEAST_LOGIT_ROWS},
     inputs::{Inputs, Row, Shape},
 };
 
+/// A step that the device has been given.
+#[derive(Clone, Copy)]
+pub(crate) struct Launched {
+    pub rows: usize,
+    download: usize,
+}
+
 pub(crate) struct Runner<'b, B: Backend> {
     pub backend: &'b B,
     recordings: HashMap<Shape, Recording<B>>,
     inputs: Inputs<B>,
     pub forward: Forward<B>,
+    /// Steps take turns at these, so two can be under way.
+    downloads: [Download<'b, B>; 2],
+    turn: usize,
+    drawn: Vec<u32>,
 }
 
 impl<'b, B: Backend> Runner<'b, B> {
-    pub fn new(backend: &'b B, inputs: Inputs<B>, forward: Forward<B>) -> Self {
-        Self { backend, recordings: HashMap::new(), inputs, forward }
+    pub fn new(backend: &'b B, inputs: Inputs<B>, forward: Forward<B>, max_batch: usize) -> Result<Self> {
+        let downloads = [Download::new(backend, 4 * max_batch)?, Download::new(backend, 4 * max_batch)?];
+        Ok(Self { backend, recordings: HashMap::new(), inputs, forward, downloads, turn: 0, drawn: vec![0; max_batch] })
     }
 
-    /// Takes in each row's new tokens, and returns the id drawn after each row's last.
-    pub fn step<'a>(&mut self, rows: impl Iterator<Item = Row<'a>> + Clone) -> Result<&[i32]> {
-        let Self { backend, recordings, inputs, forward } = self;
+    pub fn is_asynchronous(&self) -> bool {
+        self.downloads[0].is_asynchronous()
+    }
+
+    /// Starts to take in each row's new tokens, and to draw an id after each row's last.
+    pub fn launch<'a>(&mut self, rows: impl Iterator<Item = Row<'a>> + Clone) -> Result<Launched> {
+        let Self { backend, recordings, inputs, forward, .. } = self;
         let shape = inputs.upload(backend, rows)?;
         let mut step = || forward.step(backend, shape, inputs.views(shape)?);
         if shape.max_queries == 1 {
@@ -33,7 +49,26 @@ impl<'b, B: Backend> Runner<'b, B> {
         } else {
             step()?;
         }
-        inputs.sampled(backend, shape.rows)
+        self.turn ^= 1;
+        self.downloads[self.turn].start(inputs.drawn(shape.rows)?)?;
+        Ok(Launched { rows: shape.rows, download: self.turn })
+    }
+
+    /// Waits for a step's ids. Only the last one launched can be `scored`, since the next overwrites its logits.
+    pub fn finish(&mut self, step: Launched, scored: bool) -> Result<()> {
+        if scored {
+            self.forward.normalize(self.backend, step.rows)?;
+        }
+        self.downloads[step.download].wait(&mut self.drawn[..step.rows])
+    }
+
+    /// What the finished step drew for a row.
+    pub fn drawn(&self, row: usize) -> u32 {
+        self.drawn[row]
+    }
+
+    pub fn log_probability(&self, row: usize, id: u32) -> Result<f32> {
+        self.forward.logit(self.backend, row, id)
     }
 
     /// Takes in a row's new tokens, and appends the log-probability of the token that follows each.
@@ -41,7 +76,7 @@ impl<'b, B: Backend> Runner<'b, B> {
         let (backend, targets) = (self.backend, &row.tokens[row.new.start + 1..=row.new.end]);
         let decoding = targets.len() == 1;
         if decoding {
-            self.step([row].into_iter())?;
+            self.launch([row].into_iter())?;
         } else {
             let shape = self.inputs.upload(backend, [row].into_iter())?;
             self.forward.layers(backend, shape, &self.inputs.views(shape)?)?;
@@ -50,11 +85,9 @@ impl<'b, B: Backend> Runner<'b, B> {
             if !decoding {
                 self.forward.head(backend, Some(run * LEAST_LOGIT_ROWS), targets.len())?;
             }
-            let all = self.forward.log_probabilities(backend, targets.len())?;
-            for (index, &id) in targets.iter().enumerate() {
-                let mut value = [0f32];
-                backend.read(all.strided(index * all.shape()[1] + id as usize, &[1], &[1])?, &mut value)?;
-                log_probabilities.extend(value);
+            self.forward.normalize(backend, targets.len())?;
+            for (row, &id) in targets.iter().enumerate() {
+                log_probabilities.push(self.log_probability(row, id)?);
             }
         }
         Ok(())

@@ -57,10 +57,10 @@ impl Tensor {
         Ok(Self::new(parts.iter().map(Self::as_ref).collect::<Vec<_>>().concat(), dtype, &shape))
     }
 
-    /// Turns an axis that has all gates before all ups into one that has them in pairs.
-    pub fn pair_halves(&self, axis: usize) -> Self {
-        let (rows, row_bytes) =
-            (self.shape[axis], self.shape[axis + 1..].iter().product::<usize>() * self.dtype.size());
+    /// Within each run of `rows` along an axis, puts the first half and the second in pairs: gates with their ups, or
+    /// the dimensions of a head that rotate together.
+    pub fn pair_halves(&self, axis: usize, rows: usize) -> Self {
+        let row_bytes = self.shape[axis + 1..].iter().product::<usize>() * self.dtype.size();
         let (from, mut bytes) = (self.as_ref(), vec![0; self.range.len()]);
         bytes.par_chunks_mut(row_bytes).enumerate().with_min_len(256).for_each(|(index, row)| {
             let source = index / rows * rows + index % 2 * (rows / 2) + index % rows / 2;

@@ -4,6 +4,7 @@ use bytemuck::Pod;
 
 use crate::{
     Need, Result, View, ViewMut, Workspace,
+    download::Landing,
     error::require,
     mxfp4::Tensors,
     ops::{self, plans::*},
@@ -31,6 +32,10 @@ pub trait Kernels: Sized + Send + Sync + 'static {
     fn pack(&self, tensors: Tensors) -> Result<(Self::Memory, usize)>;
     fn packed_bytes(shape: [usize; 3]) -> usize;
     fn scratch_bytes(&self, need: Need) -> usize;
+    /// `None` if reads cannot overlap the device's work.
+    fn landing(&self, _bytes: usize) -> Result<Option<Box<dyn Landing>>> {
+        Ok(None)
+    }
 
     unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()>;
     unsafe fn write_bytes(&self, from: &[u8], to: usize) -> Result<()>;
@@ -42,6 +47,16 @@ pub trait Kernels: Sized + Send + Sync + 'static {
     unsafe fn run_merge(&self, plan: &MergePlan) -> Result<()>;
     unsafe fn run_cache_write(&self, plan: &CacheWritePlan) -> Result<()>;
     unsafe fn run_product(&self, plan: &ProductPlan, ids: Option<RawView>, scratch: Scratch) -> Result<()>;
+    /// A dense product, and the cache write of its output. A back end may do both at once.
+    unsafe fn run_product_into_cache(
+        &self,
+        plan: &ProductPlan,
+        write: &CacheWritePlan,
+        scratch: Scratch,
+    ) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe { self.run_product(plan, None, scratch).and_then(|()| self.run_cache_write(write)) }
+    }
     unsafe fn run_moe(&self, plan: &MoePlan, scratch: Scratch) -> Result<()>;
     unsafe fn run_softmax(&self, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()>;
     unsafe fn run_top_k(&self, plan: &TopKPlan) -> Result<()>;
@@ -76,7 +91,7 @@ fn transferable(op: &'static str, view: &RawView, other_bytes: usize) -> Result<
 /// Ops run in the order of their calls. They neither allocate nor wait for the device, though the first use of one
 /// may compile a kernel. This trait is sealed.
 pub trait Backend: Kernels {
-    /// The back end's name: `cpu` or `cuda`.
+    /// The back end's name: `cpu`, `cuda` or `wgpu`.
     fn name(&self) -> &'static str;
 
     /// The hardware, in words.
@@ -111,7 +126,7 @@ pub trait Backend: Kernels {
     }
 
     /// Runs a step of ops as one unit. CUDA captures `step` in a graph on the first call and launches that graph
-    /// ever after; the CPU calls `step` each time.
+    /// ever after; the others call `step` each time.
     ///
     /// # Safety
     /// With one `recording`, `step` must always issue the same ops on the same memory, and nothing but ops. That
@@ -151,9 +166,14 @@ pub trait Backend: Kernels {
     /// Runs [`ops::Product`].
     fn product(&self, op: ops::Product<Self>, workspace: &mut Workspace<Self>) -> Result<()> {
         let Some((plan, ids)) = op.plan()? else { return Ok(()) };
-        let scratch = workspace.lend("product", self, op.need())?;
-        // SAFETY: the plan is validated, and `op` still borrows its views.
-        unsafe { self.run_product(&plan, ids, scratch) }
+        let (write, scratch) = (op.plan_cache_write()?, workspace.lend("product", self, op.need())?);
+        // SAFETY: the plans are validated, and `op` still borrows their views.
+        unsafe {
+            match write {
+                Some(write) => self.run_product_into_cache(&plan, &write, scratch),
+                None => self.run_product(&plan, ids, scratch),
+            }
+        }
     }
 
     /// Runs [`ops::Moe`].

@@ -24,6 +24,7 @@ mod buffer;
 mod cpu;
 #[cfg(feature = "cuda")]
 mod cuda;
+mod download;
 mod dtype;
 mod error;
 pub mod mxfp4;
@@ -37,6 +38,7 @@ pub use buffer::Buffer;
 pub use cpu::Cpu;
 #[cfg(feature = "cuda")]
 pub use cuda::Cuda;
+pub use download::Download;
 pub use dtype::{DType, Element};
 pub use error::{Error, Result};
 pub use view::{Exclusive, MAX_RANK, Shared, View, ViewMut};

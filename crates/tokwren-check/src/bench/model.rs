@@ -31,7 +31,7 @@ pub(super) fn step<B: Backend>(backend: &mut B, fields: Value) -> Result<Measure
     let (Case { model, batch, context }, rng, mut options) =
         (from_value(fields)?, &mut Rng::with_seed(0), Options::default());
     plausible(&[batch, context])?;
-    let steps = WARM_UP + MOST_STEPS;
+    let steps = WARM_UP + 1 + MOST_STEPS;
     (options.context, options.max_batch, options.cache_tokens) = (Some(context + steps), batch, usize::MAX);
     options.step_tokens = Some(batch);
     let mut engine = Engine::random(backend, &model, &options)?;
@@ -42,6 +42,8 @@ pub(super) fn step<B: Backend>(backend: &mut B, fields: Value) -> Result<Measure
         engine.step()?;
         touched += engine.experts_touched(batch)?;
     }
+    // Counting waited for the step that runs ahead, which must not come free.
+    engine.step()?;
     let (started, mut steps) = (Instant::now(), 0);
     while !engine.is_idle() && (steps < 8 || started.elapsed() < Duration::from_secs(2)) {
         ensure!(engine.step()?.len() == batch, "a step did not decode every sequence");

@@ -5,6 +5,7 @@ mod attention_options;
 mod cache;
 mod moe;
 mod product;
+mod projection;
 mod refusals;
 mod replay;
 mod rows;
@@ -21,6 +22,7 @@ pub(crate) fn add_all<B: Backend>(suite: &mut Suite<B>) {
     attention_options::add(suite);
     cache::add(suite);
     product::add(suite);
+    projection::add(suite);
     moe::add(suite);
     softmax::add(suite);
     top_k::add(suite);

@@ -77,5 +77,21 @@ pub(super) fn add<B: Backend>(suite: &mut Suite<B>) {
             ..Softmax::new(Array::normal(rng, dtype, &[outer, length, inner], 3.0), 1)
         });
     }
+    // Short odd slices, and a few slices interleaved.
+    let short = [[9001, 3, 1], [777, 7, 3], [301, 33, 1], [50, 5, 37]];
+    let interleaved = [[41, 197, 3], [9, 1024, 7], [5, 4099, 6], [3, 200_003, 5], [70, 64, 2]];
+    for (index, shape @ [outer, length, inner]) in short.into_iter().chain(interleaved).enumerate() {
+        for dtype in [DType::F32, DType::F16] {
+            suite.case(format!("softmax/odd-{outer}x{length}x{inner}-{dtype}"), move |rng| {
+                // Each inner slice has its own level, so that none can pass with another's statistics.
+                let x = Array::normal(rng, dtype, &shape, 3.0).map(|place, x| x + 40.0 * (place % inner) as f64);
+                Softmax { log: index % 3 == 1, in_place: index % 2 == 1, ..Softmax::new(x, 1) }
+            });
+        }
+    }
+    suite.case("softmax/odd-padded", |rng| Softmax {
+        padding: 8,
+        ..Softmax::new(Array::normal(rng, DType::F16, &[5, 197, 3], 3.0), 1)
+    });
     suite.random("softmax", 32, random);
 }

@@ -3,7 +3,7 @@
 use anyhow::ensure;
 use tokwren::{Backend, DType, Result, ops};
 
-use super::{Arrays, Call, Problem, attention::Attention};
+use super::{Arrays, Call, Inputs, Problem, attention::Attention};
 use crate::{
     array::{Array, rounded},
     compare::{self, Sum, Tolerance},
@@ -18,20 +18,31 @@ pub struct WriteCache {
     pub interleaved: bool,
 }
 
+/// The rotation that the inputs describe, if any.
+pub fn rotation<B: Backend>(inputs: &Inputs<B>, interleaved: bool) -> Option<ops::Rotation<'_, B>> {
+    let rotation =
+        inputs.optional("positions").map(|at| ops::Rotation::new(inputs.get("cos"), inputs.get("sin"), at))?;
+    Some(if interleaved { rotation.interleaved() } else { rotation })
+}
+
+/// One head of a token, after that rotation. Each of its values is a term of the result.
+pub fn rotated(inputs: &Arrays, interleaved: bool, token: usize, head: &[Sum]) -> Vec<Sum> {
+    let mut result = head.to_vec();
+    let Some(positions) = inputs.get("positions") else { return result };
+    let (position, pairs) = (positions.int(token) as usize, inputs["cos"].width());
+    for pair in 0..pairs {
+        let [cos, sin] = [&inputs["cos"], &inputs["sin"]]
+            .map(|table| if position < table.shape[0] { table.get(position * pairs + pair) } else { f64::NAN });
+        let (i, j) = if interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
+        let [a, b] = [head[i], head[j]].map(|x| Sum { terms: x.terms.hypot(x.value), ..x });
+        (result[i], result[j]) = (a.times(cos).plus(b.times(-sin)), b.times(cos).plus(a.times(sin)));
+    }
+    result
+}
+
 impl WriteCache {
     fn rotated(&self, token: usize, head: Vec<f64>) -> Vec<Sum> {
-        let mut result: Vec<_> = head.iter().copied().map(Sum::exact).collect();
-        let Some(positions) = self.inputs.get("positions") else { return result };
-        let (position, pairs) = (positions.int(token) as usize, self.inputs["cos"].width());
-        for pair in 0..pairs {
-            let tables = [&self.inputs["cos"], &self.inputs["sin"]];
-            let [cos, sin] = tables
-                .map(|table| if position < table.shape[0] { table.get(position * pairs + pair) } else { f64::NAN });
-            let (i, j) = if self.interleaved { (2 * pair, 2 * pair + 1) } else { (pair, pair + pairs) };
-            (result[i], result[j]) =
-                (Sum::of([head[i] * cos, -head[j] * sin]), Sum::of([head[j] * cos, head[i] * sin]));
-        }
-        result
+        rotated(&self.inputs, self.interleaved, token, &head.into_iter().map(Sum::exact).collect::<Vec<_>>())
     }
 
     fn verify_half(&self, [new, scale]: [&str; 2], before: &Array, after: &Array) -> anyhow::Result<()> {
@@ -72,10 +83,7 @@ impl Problem for WriteCache {
     }
 
     fn run<B: Backend>(&self, Call { backend, inputs, mut outputs, .. }: Call<B>) -> Result<()> {
-        let rotation = inputs
-            .optional("positions")
-            .map(|positions| ops::Rotation::new(inputs.get("cos"), inputs.get("sin"), positions));
-        let rotation = rotation.map(|rotation| if self.interleaved { rotation.interleaved() } else { rotation });
+        let rotation = rotation(inputs, self.interleaved);
         if self.cache.is_none() {
             return rotation.map_or(Ok(()), |rotation| backend.rotate(outputs.take(), rotation));
         }

@@ -5,6 +5,7 @@ pub mod cache;
 pub mod merge;
 pub mod moe;
 pub mod product;
+pub mod projection;
 pub mod rows;
 pub mod sample;
 pub mod softmax;

@@ -7,7 +7,7 @@ use tokwren::{
 };
 
 use super::{
-    Arrays, Call, Problem,
+    Arrays, Call, Inputs, Problem,
     rows::{norm, normed},
 };
 use crate::{
@@ -86,6 +86,13 @@ impl Product {
         self
     }
 
+    pub fn with_options<'a, B: Backend>(&self, op: ops::Product<'a, B>, inputs: &'a Inputs<B>) -> ops::Product<'a, B> {
+        let mut op = op.bias(inputs.optional("bias")).round_to(self.round_to).scale(self.scale);
+        op = norm(inputs).into_iter().fold(op, ops::Product::norm);
+        op = self.swiglu.into_iter().fold(op, ops::Product::swiglu);
+        if self.residual.is_some() { op.accumulate() } else { op }
+    }
+
     pub fn out_shape(&self) -> Vec<usize> {
         let rows = self.inputs.get("ids").map_or(&self.inputs["x"].shape[..1], |ids| &ids.shape);
         [rows, &[self.weights[0].shape()[1] >> usize::from(self.swiglu.is_some())]].concat()
@@ -110,14 +117,11 @@ impl Problem for Product {
     }
 
     fn run<B: Backend>(&self, Call { backend, inputs, weights, mut outputs, workspace }: Call<B>) -> Result<()> {
-        let mut op = match inputs.optional("ids") {
+        let op = match inputs.optional("ids") {
             Some(ids) => ops::Product::experts(inputs.get("x"), &weights[0], ids, outputs.take()),
             None => ops::Product::dense(inputs.get("x"), &weights[0], outputs.take()),
         };
-        op = op.bias(inputs.optional("bias")).round_to(self.round_to).scale(self.scale);
-        op = norm(inputs).into_iter().fold(op, ops::Product::norm);
-        op = self.swiglu.into_iter().fold(op, ops::Product::swiglu);
-        backend.product(if self.residual.is_some() { op.accumulate() } else { op }, workspace)
+        backend.product(self.with_options(op, inputs), workspace)
     }
 
     fn verify(&self, outputs: &[Array]) -> anyhow::Result<()> {

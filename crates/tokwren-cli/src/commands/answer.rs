@@ -23,6 +23,7 @@ pub struct Record {
     reasoning: Option<String>,
     pub token_ids: Vec<u32>,
     finish_reason: &'static str,
+    prompt_token_ids: Vec<u32>,
     prompt_tokens: usize,
     prompt_tokens_per_s: f64,
     tokens_per_s: f64,
@@ -41,9 +42,15 @@ pub struct Answer<'a> {
 }
 
 impl<'a> Answer<'a> {
-    pub fn new(text: &'a Text, has_channels: bool, prompt_tokens: usize) -> Self {
+    pub fn new(text: &'a Text, has_channels: bool, prompt: &[u32]) -> Self {
+        let (prompt_token_ids, prompt_tokens) = (prompt.to_vec(), prompt.len());
         Self {
-            record: Record { prompt_tokens, reasoning: has_channels.then(String::new), ..Record::default() },
+            record: Record {
+                prompt_token_ids,
+                prompt_tokens,
+                reasoning: has_channels.then(String::new),
+                ..Record::default()
+            },
             decoder: text.decoder(has_channels),
             channels: has_channels.then(Channels::default),
             started: Instant::now(),

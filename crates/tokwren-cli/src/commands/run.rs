@@ -67,7 +67,7 @@ impl Session<'_> {
         ids: Vec<u32>,
         keep_cache: bool,
     ) -> Result<(RequestId, Answer<'_>)> {
-        let answer = Answer::new(&self.text, self.template.as_ref().is_some_and(Template::has_channels), ids.len());
+        let answer = Answer::new(&self.text, self.template.as_ref().is_some_and(Template::has_channels), &ids);
         let mut request = Request::new(ids, self.arguments.max_tokens as usize);
         (request.sampling, request.stop_ids, request.keep_cache) =
             (self.sampling, self.model.checkpoint.stop_ids().to_vec(), keep_cache);
@@ -121,7 +121,7 @@ impl Session<'_> {
         let longest = encoded.iter().flatten().map(Vec::len).max().unwrap_or(0) + self.arguments.max_tokens as usize;
         let options = &mut self.model.options;
         options.max_batch = prompts.len().min(self.arguments.batch.into());
-        options.cache_tokens = BATCH_CACHE_TOKENS.min(options.max_batch * longest.next_multiple_of(16));
+        options.cache_tokens = BATCH_CACHE_TOKENS.min(options.max_batch * longest);
         let mut engine = self.model.load(backend)?;
 
         let submit = |(prompt, ids): (&Prompt, Result<_>)| {

@@ -53,14 +53,20 @@ INLINE float fast_exp2(float x) {
 }
 INLINE float fast_exp(float x) { return fast_exp2(x * LOG2_E); }
 
+// What a softmax takes from its logarithms, or multiplies its weights by. A sum of zero means a slice of -inf.
+template <bool LOGARITHMS>
+INLINE float softmax_norm(float sum) {
+  return sum == 0 ? 0 : LOGARITHMS ? logf(sum) : __fdividef(1, sum);
+}
+
 // The 8-bit float nearest to an f32, saturating.
 template <class T>
 struct Float8 {
   static constexpr int MANTISSA = same<T, e4m3> ? 3 : 2, BIAS = same<T, e4m3> ? 7 : 15;
-  static constexpr float MOST = same<T, e4m3> ? 448 : 57344;
+  static constexpr float LARGEST = same<T, e4m3> ? 448 : 57344;
 
   static INLINE T encode(float value) {
-    float size = fminf(fabsf(value), MOST);
+    float size = fminf(fabsf(value), LARGEST);
     u32 exponent = max(__float_as_uint(size) >> 23, 128u - BIAS);
     // Adding a power of two whose last place is the format's rounds to nearest even, and counts the steps.
     u32 steps = __float_as_uint(size + __uint_as_float((exponent + 23 - MANTISSA) << 23)) & 0xff;
@@ -190,6 +196,8 @@ INLINE int warp_scan(int x) {
 INLINE void prefetch(const void* at) {
   asm volatile("{.reg .b16 unused; ld.relaxed.cta.global.u8 unused, [%0];}" ::"l"(at));
 }
+
+INLINE void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
 
 // Waits for the kernel before this one, and then lets the next one start. So whatever a kernel does before this call
 // overlaps only its predecessor, and may read anything that was complete before that began.

@@ -9,7 +9,7 @@ use std::{
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUlaunchAttributeID, CUresult};
 
-use crate::{Error, Result};
+use crate::{Error, Result, download::Landing};
 
 fn check(call: &str, result: CUresult) -> Result<()> {
     match result {
@@ -136,6 +136,17 @@ impl Stream {
         Ok(Allocation { stream: self.clone(), address: address as usize })
     }
 
+    pub fn pinned(self: &Arc<Self>, bytes: usize) -> Result<Pinned> {
+        let flags = sys::CUevent_flags::CU_EVENT_DISABLE_TIMING as u32;
+        // SAFETY: the results go to valid places, and the event is destroyed if nothing comes to own it.
+        self.with(|_| unsafe {
+            let event = get!(cuEventCreate(flags))?;
+            let memory = get!(cuMemHostAlloc(bytes.max(1), 0)).inspect_err(|_| _ = sys::cuEventDestroy_v2(event))?;
+            memory.cast::<u8>().write_bytes(0, bytes);
+            Ok(Pinned { stream: self.clone(), memory: Handle(memory), bytes, copied: Handle(event) })
+        })
+    }
+
     /// # Safety
     /// `address` must have `bytes` of device memory, as must those of the next three methods.
     pub unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()> {
@@ -229,6 +240,43 @@ impl Drop for Allocation {
     fn drop(&mut self) {
         // SAFETY: the memory is ours, and is freed once.
         self.stream.release(|| unsafe { sys::cuMemFree_v2(self.address as u64) });
+    }
+}
+
+/// Host memory that the device can copy to without the host's help.
+pub(super) struct Pinned {
+    stream: Arc<Stream>,
+    memory: Handle<*mut c_void>,
+    bytes: usize,
+    copied: Handle<sys::CUevent>,
+}
+
+impl Landing for Pinned {
+    unsafe fn start(&mut self, from: usize, bytes: usize) -> Result<()> {
+        // SAFETY: as the caller promises, and the memory is not freed while the stream has work.
+        self.stream.with(|stream| unsafe {
+            call!(cuMemcpyDtoHAsync_v2(self.memory.0, from as u64, bytes, stream))?;
+            call!(cuEventRecord(self.copied.0, stream))
+        })
+    }
+
+    fn wait(&mut self, to: &mut [u8]) -> Result<()> {
+        // SAFETY: the memory is initialised, and after the event nothing is writing it.
+        self.stream.with(|_| unsafe {
+            call!(cuEventSynchronize(self.copied.0))?;
+            to.copy_from_slice(&std::slice::from_raw_parts(self.memory.0.cast(), self.bytes)[..to.len()]);
+            Ok(())
+        })
+    }
+}
+
+impl Drop for Pinned {
+    fn drop(&mut self) {
+        // SAFETY: both are ours, and are released once.
+        self.stream.release(|| unsafe {
+            sys::cuEventDestroy_v2(self.copied.0);
+            sys::cuMemFreeHost(self.memory.0)
+        });
     }
 }
 

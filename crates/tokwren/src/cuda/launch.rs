@@ -46,11 +46,13 @@ impl fmt::Display for Constant {
     }
 }
 
+pub(super) type Constants = Vec<(&'static str, Constant)>;
+
 /// The kernel `name` in `name.cu`, with its constants.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub(super) struct Kernel {
     pub name: &'static str,
-    pub constants: Vec<(&'static str, Constant)>,
+    pub constants: Constants,
 }
 
 impl fmt::Display for Kernel {
@@ -123,7 +125,7 @@ impl Cuda {
     pub(super) unsafe fn launch<A>(
         &self,
         name: &'static str,
-        mut constants: Vec<(&'static str, Constant)>,
+        mut constants: Constants,
         grid: Grid,
         args: &A,
     ) -> Result<()> {

@@ -12,10 +12,15 @@ mod moe;
 mod nvrtc;
 mod pack;
 mod product;
+mod product_narrow;
+mod product_stream;
+mod product_strips;
+mod product_tiled;
 mod route;
 mod rows;
 mod sample;
 mod softmax;
+mod softmax_short;
 mod sources;
 mod top_k;
 
@@ -29,10 +34,12 @@ use self::{
     driver::{Allocation, Function, Graph, Stream},
     launch::Kernel,
     nvrtc::Nvrtc,
+    product::{Extra, Regime},
 };
 use crate::{
     Backend, Need, Result,
     backend::{HostBytes, Kernels, sized},
+    download::Landing,
     mxfp4::Tensors,
     ops::plans::*,
     view::RawView,
@@ -161,6 +168,10 @@ impl Kernels for Cuda {
         }
     }
 
+    fn landing(&self, bytes: usize) -> Result<Option<Box<dyn Landing>>> {
+        self.on_stream(|stream| Ok(Some(Box::new(stream.pinned(bytes)?) as _)))
+    }
+
     unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()> {
         self.on_stream(|stream| stream.fill_zeros(address, bytes))
     }
@@ -198,9 +209,26 @@ impl Kernels for Cuda {
     }
 
     unsafe fn run_product(&self, plan: &ProductPlan, ids: Option<RawView>, mut scratch: Scratch) -> Result<()> {
-        let regime = product::Regime::choose(&self.device, &[*plan], ids.is_some());
-        let routed = ids.map(|ids| route::run(self, plan, route::Source::Ids(ids, true), regime, &mut scratch));
-        product::run(self, plan, regime, routed.transpose()?.as_mut(), &mut scratch)
+        let Some(ids) = ids else {
+            return product::run(self, plan, Regime::dense(&self.device, plan), Extra::Nothing, &mut scratch);
+        };
+        let regime = Regime::experts(&self.device, &[*plan]);
+        let mut routed = route::run(self, plan, route::Source::Ids(ids, true), regime, &mut scratch)?;
+        product::run(self, plan, regime, Extra::Groups(&mut routed), &mut scratch)
+    }
+
+    unsafe fn run_product_into_cache(
+        &self,
+        plan: &ProductPlan,
+        write: &CacheWritePlan,
+        mut scratch: Scratch,
+    ) -> Result<()> {
+        let regime = Regime::dense(&self.device, plan);
+        if regime.can_write_cache(plan, write) {
+            return product::run(self, plan, regime, Extra::CacheWrite(write), &mut scratch);
+        }
+        product::run(self, plan, regime, Extra::Nothing, &mut scratch)?;
+        cache::run(self, write)
     }
 
     unsafe fn run_moe(&self, plan: &MoePlan, scratch: Scratch) -> Result<()> {

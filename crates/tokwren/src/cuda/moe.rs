@@ -4,7 +4,7 @@ use super::{
     Cuda,
     driver::Grid,
     launch::{Tensor, constants},
-    product::{self, Regime},
+    product::{self, Extra, Regime},
     route::{self, FUSED_TOKENS, Source},
     top_k,
 };
@@ -64,7 +64,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &MoePlan, mut scratch: Scratch) -> R
     // Rounding each slot's result only pays where their traffic matters.
     let results = if plan.tokens > FUSED_TOKENS { rounded } else { DType::F32 };
     let products = plan.products([rounded, results], |bytes| scratch.take(bytes))?;
-    let regime = Regime::choose(&cuda.device, &products, true);
+    let regime = Regime::experts(&cuda.device, &products);
     let router;
     // SAFETY: every plan here comes from the validated one, and what they write is our scratch.
     unsafe {
@@ -84,7 +84,9 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &MoePlan, mut scratch: Scratch) -> R
             }
         };
         let mut routed = route::run(cuda, &products[0], source, regime, &mut scratch)?;
-        products.iter().try_for_each(|product| product::run(cuda, product, regime, Some(&mut routed), &mut scratch))?;
+        products
+            .iter()
+            .try_for_each(|product| product::run(cuda, product, regime, Extra::Groups(&mut routed), &mut scratch))?;
         combine(cuda, plan, &products[1], ids, weights)
     }
 }

@@ -1,20 +1,31 @@
-//! Launches dense and expert products: the stream kernel for small groups of slots, and the tiled one for large.
+//! Launches dense and expert products: chooses among the four kernels, and prepares what they share.
 
 use super::{
     Cuda,
+    cache::{self, Heads},
     device::Device,
     driver::Grid,
-    launch::{Constant, Tensor, constants},
+    launch::{Constants, Tensor, constants},
     pack::{NARROW_SCALE, TILE_BYTES, TILE_COLUMNS, TILE_ROWS},
+    product_narrow::Narrow,
+    product_stream::Stream,
+    product_strips::Strips,
+    product_tiled::Tiled,
     route::Routed,
 };
 use crate::{
     DType, Result,
-    ops::{SwiGlu, plans::ProductPlan},
+    ops::{
+        SwiGlu,
+        plans::{CacheWritePlan, ProductPlan},
+    },
     view::RawView,
     weights::Format,
     workspace::Scratch,
 };
+
+/// The most tokens that the stream kernel normalises or rounds for itself.
+const CONVERTED_TOKENS: usize = 4;
 
 #[repr(C)]
 struct Args {
@@ -26,11 +37,14 @@ struct Args {
     prepared: usize,
     groups: usize,
     slots: usize,
+    logits: usize,
+    chosen: [usize; 2],
+    heads: Heads,
     tokens: u32,
-
     inputs_per_token: u32,
     rows: u32,
     experts: u32,
+    top_k: u32,
     group_size: u32,
     early: u32,
     epsilon: f32,
@@ -40,12 +54,12 @@ struct Args {
 
 /// How a product's two sides reach the tensor cores.
 #[derive(Clone, Copy, Debug)]
-struct Operands {
+pub(super) struct Operands {
     dtype: DType,
-    x_parts: usize,
-    padded_columns: usize,
-    weight_tile_bytes: usize,
-    packed: bool,
+    pub x_parts: usize,
+    pub padded_columns: usize,
+    pub weight_tile_bytes: usize,
+    pub packed: bool,
 }
 
 impl Operands {
@@ -61,17 +75,49 @@ impl Operands {
             packed: plain.is_none(),
         }
     }
+
+    #[cfg(test)]
+    pub fn on_every_device() -> impl Iterator<Item = (Device, Self)> {
+        let formats = [(TILE_BYTES, 1), (TILE_BYTES, 2), (2048, 1), (2048, 2), (4096, 2)].into_iter();
+        let all = formats.flat_map(|(weight_tile_bytes, x_parts)| {
+            let (dtype, packed) = (DType::BF16, weight_tile_bytes == TILE_BYTES);
+            [64, 2880, 14336, 1 << 18].map(|padded_columns| Self {
+                dtype,
+                x_parts,
+                padded_columns,
+                weight_tile_bytes,
+                packed,
+            })
+        });
+        all.flat_map(|operands| [80, 90, 120].map(|arch| (Device::typical(arch), operands)))
+    }
 }
 
 /// Which kernel, and the most slots in a group. The two products of a layer share their groups, and so this.
-#[derive(Clone, Copy, Debug, PartialEq)]
+#[derive(Clone, Copy, Debug)]
 pub(super) enum Regime {
+    Narrow(Narrow),
+    Strips(Strips),
     Stream(usize),
     Tiled(usize),
 }
 
 impl Regime {
-    pub fn choose(device: &Device, plans: &[ProductPlan], grouped: bool) -> Self {
+    pub fn dense(device: &Device, plan: &ProductPlan) -> Self {
+        let (shape, operands) = ([plan.tokens(), plan.weights.rows, plan.weights.columns], Operands::of(plan));
+        let aligned = plan.weights.plain().filter(|weights| weights.row_alignment() == 16 && x_is_aligned(plan));
+        let as_operands = aligned.filter(|weights| weights.dtype == operands.dtype && operands.x_parts == 1);
+        aligned
+            .and_then(|_| Narrow::choose(device, shape).map(Self::Narrow))
+            .or_else(|| as_operands.and_then(|_| Strips::choose(device, shape).map(Self::Strips)))
+            .unwrap_or_else(|| Self::in_groups(device, &[*plan], false))
+    }
+
+    pub fn experts(device: &Device, plans: &[ProductPlan]) -> Self {
+        Self::in_groups(device, plans, true)
+    }
+
+    fn in_groups(device: &Device, plans: &[ProductPlan], grouped: bool) -> Self {
         let (tokens, matrix) = (plans[0].tokens(), &plans[0].weights);
         let typical = if grouped { (tokens * plans[0].slots()).div_ceil(matrix.experts) } else { tokens };
         // Streaming reads the weights again for each group, which beats a tiled grid that leaves most SMs idle.
@@ -92,80 +138,37 @@ impl Regime {
     }
 
     pub fn group_size(self) -> usize {
-        let (Self::Stream(size) | Self::Tiled(size)) = self;
-        size
+        if let Self::Stream(size) | Self::Tiled(size) = self { size } else { 1 }
+    }
+
+    /// Whether the kernel can rotate its results and put them in a cache. A lane holds two adjacent rows.
+    pub fn can_write_cache(self, plan: &ProductPlan, write: &CacheWritePlan) -> bool {
+        let adjacent_pairs = write.rotation.is_none_or(|rotation| rotation.interleaved);
+        adjacent_pairs && plan.swiglu.is_none() && !plan.accumulate && !matches!(self, Self::Tiled(_))
     }
 }
 
-#[derive(Debug)]
-struct Stream {
-    warps: usize,
-    stages: usize,
-    stage_tiles: usize,
-    octets: usize,
-    fixed_bytes: usize,
-    shared_bytes: usize,
+/// What a product has besides its plan.
+pub(super) enum Extra<'a> {
+    Nothing,
+    Groups(&'a mut Routed),
+    CacheWrite(&'a CacheWritePlan),
 }
 
-impl Stream {
-    /// `None` if the group's activations leave no room for weights.
-    fn choose(device: &Device, operands: Operands, group_size: usize) -> Option<Self> {
-        let Operands { x_parts, padded_columns, weight_tile_bytes, packed, .. } = operands;
-        let (octets, input_bytes) = (group_size.div_ceil(8), group_size * (x_parts * padded_columns + 8) * 2);
-        // Plain weights cost nothing to multiply, so all that is loaded before the inputs are ready is gained. Packed
-        // ones are copied more tiles at a time as the group grows, to leave the issue slots to unpacking and products.
-        let (ring_kib, stage_tiles) = match group_size {
-            1 => (44, 1),
-            ..=8 => (53, 2),
-            _ => (70, 4),
-        };
-        let in_flight =
-            if packed { device.tuned("stream.packed_kib", ring_kib) } else { device.tuned("stream.plain_kib", 192) }
-                << 10;
-        let most_tiles = if packed { device.tuned("stream.stage_tiles", stage_tiles) } else { 1 };
-        let choices =
-            [device.tuned("stream.warps", 16), 8, 4].into_iter().flat_map(|warps| [(warps, most_tiles), (warps, 1)]);
-        choices.into_iter().find_map(|(warps, stage_tiles)| {
-            let other_bytes = octets * (warps * 512 + 32 * padded_columns.div_ceil(256));
-            let (room, stage_bytes) =
-                (device.shared_bytes.checked_sub(input_bytes + other_bytes)?, warps * stage_tiles * weight_tile_bytes);
-            let stages = room.min(in_flight) / stage_bytes;
-            let fixed_bytes = other_bytes + stages * stage_bytes;
-            let shared_bytes = device.shared_to_fit_only(1, fixed_bytes + input_bytes);
-            (stages >= 2).then_some(Self { warps, stages, stage_tiles, octets, fixed_bytes, shared_bytes })
-        })
+impl Extra<'_> {
+    fn routed(&self) -> Option<&Routed> {
+        if let Self::Groups(routed) = self { Some(routed) } else { None }
     }
-}
 
-#[derive(Debug)]
-struct Tiled {
-    warps: usize,
-    warp_tiles: usize,
-    stages: usize,
-    shared_bytes: usize,
-    blocks_per_sm: usize,
-}
+    fn cache_write(&self) -> Option<&CacheWritePlan> {
+        if let Self::CacheWrite(write) = self { Some(write) } else { None }
+    }
 
-impl Tiled {
-    fn choose(device: &Device, operands: Operands, group_size: usize, row_tiles_in_all: usize) -> Self {
-        let config = |(warps, warp_tiles, blocks_per_sm)| {
-            let (warps, warp_tiles) =
-                (device.tuned("tiled.warps", warps), device.tuned("tiled.warp_tiles", warp_tiles));
-            let blocks_per_sm = device.tuned("tiled.blocks_per_sm", blocks_per_sm);
-            let stage_bytes =
-                operands.x_parts * group_size * 2 * TILE_COLUMNS + warps * warp_tiles * operands.weight_tile_bytes;
-            let other_bytes = 8 * group_size + 1024;
-            let stages =
-                ((device.shared_for(blocks_per_sm) - other_bytes) / stage_bytes).min(device.tuned("tiled.stages", 6));
-            Self { warps, warp_tiles, stages, shared_bytes: stages * stage_bytes + other_bytes, blocks_per_sm }
-        };
-        // The largest block that has a deep enough pipeline, and leaves no SM idle.
-        let suits = |config: &Self| {
-            config.stages >= 3 + usize::from(device.has_wgmma())
-                && row_tiles_in_all >= config.warps * config.warp_tiles * device.sms
-        };
-        let smallest = config((4, 1, 1));
-        [(4, 2, 2), (8, 2, 1), (8, 1, 1), (4, 1, 2)].into_iter().map(config).find(suits).unwrap_or(smallest)
+    /// Notes that a kernel has been launched since the groups were made.
+    fn settle(&mut self) {
+        if let Self::Groups(routed) = self {
+            routed.settled = true;
+        }
     }
 }
 
@@ -179,10 +182,12 @@ fn x_is_aligned(plan: &ProductPlan) -> bool {
 }
 
 /// The constants of `product.cuh` and `weights.cuh`.
-fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Vec<(&'static str, Constant)> {
+fn shared_constants(plan: &ProductPlan, operands: Operands, extra: &Extra) -> Constants {
+    let router = extra.routed().and_then(|routed| routed.router);
     let plain = plan.weights.plain();
     let wide = matches!(plan.weights.format, Format::Packed { largest_scale, .. } if largest_scale > NARROW_SCALE);
     constants! {
+        ..cache::shared_constants(extra.cache_write()),
         X: plan.x.dtype,
         Gain: plan.norm.map(|norm| norm.gain),
         Bias: plan.bias,
@@ -193,7 +198,10 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Ve
         X_PARTS: operands.x_parts,
         X_ALIGNED: x_is_aligned(plan),
         NORM: plan.norm.is_some(),
-        GROUPED: grouped,
+        GROUPED: extra.routed().is_some(),
+        Logit: router.map(|router| router.logits),
+        ROUTER_ITEMS: router.map_or(0, |_| plan.weights.experts.div_ceil(32)),
+        HEAD_DIM: extra.cache_write().map_or(0, |write| write.dim),
         SWIGLU: plan.swiglu.is_some(),
         ACCUMULATE: plan.accumulate,
         OUT_PAIRED: plan.out.vector_width() >= 2,
@@ -203,7 +211,9 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, grouped: bool) -> Ve
     }
 }
 
-fn args(plan: &ProductPlan, group_size: usize, routed: Option<&Routed>, prepared: usize) -> Args {
+fn args(plan: &ProductPlan, group_size: usize, extra: &Extra, prepared: usize) -> Args {
+    let (routed, router) = (extra.routed(), extra.routed().and_then(|routed| routed.router));
+    let chooser = router.filter(|_| routed.is_some_and(|routed| !routed.settled));
     let SwiGlu { alpha, low, high, offset } = plan.swiglu.unwrap_or(SwiGlu::SILU);
     Args {
         weights: match plan.weights.format {
@@ -219,11 +229,15 @@ fn args(plan: &ProductPlan, group_size: usize, routed: Option<&Routed>, prepared
         prepared,
         groups: routed.map_or(0, |routed| routed.groups),
         slots: routed.map_or(0, |routed| routed.slots),
+        logits: router.map_or(0, |router| router.logits.address),
+        chosen: chooser.map_or([0; 2], |router| [router.ids.address, router.probabilities.address]),
+        heads: Heads::of(extra.cache_write()),
         tokens: plan.tokens() as u32,
 
         inputs_per_token: plan.x.shape()[1] as u32,
         rows: plan.weights.rows as u32,
         experts: plan.weights.experts as u32,
+        top_k: plan.slots() as u32,
         group_size: group_size as u32,
         early: (plan.weights.settled && routed.is_none_or(|routed| routed.settled)).into(),
         epsilon: plan.norm.map_or(0.0, |norm| norm.epsilon),
@@ -237,9 +251,10 @@ unsafe fn prepare(cuda: &Cuda, plan: &ProductPlan, scratch: &mut Scratch) -> Res
     let (rows, columns) = (plan.tokens() * plan.x.shape()[1], plan.weights.columns);
     let (prepared, threads) =
         (scratch.take(scratch_bytes(rows, columns)), (columns / 16).next_power_of_two().clamp(32, 512));
-    let constants = constants!(..shared_constants(plan, Operands::of(plan), false), THREADS: threads);
+    let constants = constants!(..shared_constants(plan, Operands::of(plan), &Extra::Nothing), THREADS: threads);
+    let args = args(plan, 1, &Extra::Nothing, prepared);
     // SAFETY: the arguments are those of a validated plan, and the scratch holds two parts of every row.
-    unsafe { cuda.launch("product_prepare", constants, Grid::new(rows, threads), &args(plan, 1, None, prepared))? };
+    unsafe { cuda.launch("product_prepare", constants, Grid::new(rows, threads), &args)? };
     Ok(prepared)
 }
 
@@ -247,16 +262,19 @@ pub(super) unsafe fn run(
     cuda: &Cuda,
     plan: &ProductPlan,
     regime: Regime,
-    mut routed: Option<&mut Routed>,
+    mut extra: Extra,
     scratch: &mut Scratch,
 ) -> Result<()> {
     let (device, operands, group_size, mut plan) = (&cuda.device, Operands::of(plan), regime.group_size(), *plan);
-    let stream = if let Regime::Stream(_) = regime { Stream::choose(device, operands, group_size) } else { None };
     let converted = plan.x.dtype != operands.dtype || plan.norm.is_some();
-    // Every block of the stream kernel converts its own activations, which beats a launch only for a few.
-    let must_prepare = match stream {
-        Some(_) => converted && operands.x_parts == 1 && plan.tokens() > device.tuned("stream.converted", 4),
-        None => converted || !x_is_aligned(&plan) || operands.padded_columns != plan.weights.columns,
+    let must_prepare = match regime {
+        Regime::Narrow(_) => false,
+        Regime::Strips(_) => converted,
+        // Every block converts its own activations, which beats a launch only for a few.
+        Regime::Stream(_) => {
+            converted && operands.x_parts == 1 && plan.tokens() > device.tuned("stream.converted", CONVERTED_TOKENS)
+        }
+        Regime::Tiled(_) => converted || !x_is_aligned(&plan) || operands.padded_columns != plan.weights.columns,
     };
     if must_prepare {
         // SAFETY: the plan is validated.
@@ -265,80 +283,26 @@ pub(super) unsafe fn run(
         let x = RawView::contiguous(prepared, operands.dtype, &[plan.tokens(), inputs, row])?;
         plan.x = x.with_axes(&[x.axis(0), x.axis(1), (plan.weights.columns, 1)]);
         plan.norm = None;
-        routed.iter_mut().for_each(|routed| routed.settled = true);
+        extra.settle();
     }
 
-    let (shared, args) =
-        (shared_constants(&plan, operands, routed.is_some()), args(&plan, group_size, routed.as_deref(), 0));
     let row_tiles = plan.weights.rows.div_ceil(TILE_ROWS);
-    let groups = routed.as_ref().map_or(plan.tokens().div_ceil(group_size), |routed| routed.most_groups);
-    let (name, constants, grid) = match stream {
-        Some(Stream { warps, stages, stage_tiles, octets, fixed_bytes, shared_bytes }) => {
-            let grid = Grid { shared_bytes, ..Grid::new(device.sms.min(groups * row_tiles), 32 * warps) };
-            let batch = (group_size * operands.padded_columns.div_ceil(256)).div_ceil(warps).min(4);
-            let constants = constants! {
-                ..shared,
-                WARPS: warps,
-                STAGES: stages,
-                OCTETS: octets,
-                STAGE_BATCH: batch,
-                FIXED_BYTES: fixed_bytes,
-                STAGE_TILES: stage_tiles,
-                READ_ONCE: device.tuned("read_once", 1),
-            };
-            ("product_stream", constants, grid)
+    let groups = extra.routed().map_or(plan.tokens().div_ceil(group_size), |routed| routed.most_groups);
+    let (name, (own, grid)) = match regime {
+        Regime::Narrow(narrow) => ("product_narrow", narrow.launch()),
+        Regime::Strips(strips) => ("product_strips", strips.launch(device)),
+        Regime::Stream(_) => {
+            let stream = Stream::choose(device, operands, group_size).expect("the regime's groups were chosen to fit");
+            ("product_stream", stream.launch(device, groups * row_tiles))
         }
-        None => {
-            let Tiled { warps, warp_tiles, stages, shared_bytes, blocks_per_sm } =
-                Tiled::choose(device, operands, group_size, groups * row_tiles);
-            let grid = Grid { shared_bytes, ..Grid::new(groups * row_tiles.div_ceil(warps * warp_tiles), 32 * warps) };
-            let constants = constants! {
-                ..shared,
-                GROUP: group_size,
-                READ_ONCE: false,
-                WARPS: warps,
-                WARP_TILES: warp_tiles,
-                STAGES: stages,
-                SHARED_BYTES: shared_bytes,
-                WGMMA_PRODUCTS: device.has_wgmma() && stages >= 3,
-                BLOCKS_PER_SM: blocks_per_sm,
-            };
-            ("product_tiled", constants, grid)
+        Regime::Tiled(_) => {
+            let tiled = Tiled::choose(device, operands, group_size, groups * row_tiles);
+            ("product_tiled", tiled.launch(device, groups, row_tiles))
         }
     };
-    routed.iter_mut().for_each(|routed| routed.settled = true);
+    let (constants, args) =
+        ([shared_constants(&plan, operands, &extra), own].concat(), args(&plan, group_size, &extra, 0));
+    extra.settle();
     // SAFETY: the arguments are those of a validated plan, or its prepared activations.
     unsafe { cuda.launch(name, constants, grid, &args) }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn every_configuration_fits_its_device() {
-        for device in [80, 90, 120].map(Device::typical) {
-            for (weight_tile_bytes, x_parts) in [(544, 1), (544, 2), (2048, 1), (2048, 2), (4096, 2)] {
-                for padded_columns in [64, 2880, 14336, 1 << 18] {
-                    let operands = Operands {
-                        dtype: DType::BF16,
-                        x_parts,
-                        padded_columns,
-                        weight_tile_bytes,
-                        packed: weight_tile_bytes == 544,
-                    };
-                    for config in (1..=16).filter_map(|group_size| Stream::choose(&device, operands, group_size)) {
-                        assert!(config.shared_bytes <= device.shared_bytes, "{operands:?} {config:?}");
-                    }
-                    for row_tiles in [1, 1000, 1 << 20] {
-                        let config = Tiled::choose(&device, operands, 64, row_tiles);
-                        assert!(
-                            config.stages >= 2 && config.shared_bytes <= device.shared_bytes,
-                            "{operands:?} {config:?}"
-                        );
-                    }
-                }
-            }
-        }
-    }
 }

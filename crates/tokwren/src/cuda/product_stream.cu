@@ -89,9 +89,7 @@ INLINE void write(const Args& args, const Shared& shared, const Group& group, co
       for (float span : shared.squares[member]) squares += span;
       factor = inverse_rms(args, squares);
     }
-    Slot slot = Slot::of(args, group, member);
-    epilogue.write(args, args.out.at(slot.token, slot.slot), sums[i / 2][i % 2] * factor,
-                   sums[i / 2][2 + i % 2] * factor);
+    epilogue.write(args, Slot::of(args, group, member), sums[i / 2][i % 2] * factor, sums[i / 2][2 + i % 2] * factor);
   }
 }
 
@@ -114,7 +112,9 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   };
   // Weights go first if there is time to spare, and otherwise the activations, which would queue behind them.
   if (must_wait || !COPIED_INPUTS) fill_ring();
+  if (EARLY_TILES && must_wait) cursor.prefetch_next(args, min(uncopied, EARLY_TILES));
   must_wait ? await_inputs() : __syncthreads();
+  if (HEAD_DIM && args.heads.pairs) prefetch(args.heads.positions.at(group.first));
   stage_inputs(args, shared, group);
   if (COPIED_INPUTS && !must_wait) fill_ring();
   COPIED_INPUTS&& must_wait ? await_copies<0>() : await_copies<STAGES - 1>();
@@ -130,7 +130,8 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   bool unfinished = false;
   for (int slot = 0; left > 0; row_tile++, column_tile = 0) {
     bool owner = column_tile == 0;
-    if (owner) epilogue = Epilogue(args, group.expert, row_tile);
+    if (owner) epilogue = Epilogue(args, group.expert, own_row(row_tile));
+    if (owner && !GROUPED) epilogue.expect(args, Slot::of(args, group, min(lane() % 4, group.count - 1)));
     Sums halves[2] = {};
     auto stream = [&]<int USED_OCTETS>() {
       int end = min(COLUMN_TILES, column_tile + left);
@@ -171,20 +172,18 @@ KERNEL(product_stream, THREADS, 1) {
   for (int i = 32 * threadIdx.x; NORM && i < COLUMNS; i += 32 * THREADS) prefetch(args.gain + i);
   bool must_wait = args.early;
   if (!must_wait) await_inputs();
-  // The count, a group and its slots are each needed to find the next, but their first lines can come together.
-  if (GROUPED && lane() < 4) prefetch(args.groups->list + 2 * lane()), prefetch(args.slots + 8 * lane());
-  int groups = group_count(args), row_tiles = ceil_div(args.rows, TILE_ROWS);
-  // A block that meets two groups has to refill its pipeline, so groups get whole blocks if that leaves few idle.
-  int per_group = gridDim.x / max(groups, 1), share, index, first;
-  if (per_group * groups >= gridDim.x * 7 / 8 && per_group > 0) {
+  Grouping grouping(args);
+  int groups = grouping.count, row_tiles = ceil_div(args.rows, TILE_ROWS);
+  // A block that meets two groups has to refill its pipeline, so groups get whole blocks unless that costs more.
+  int per_group = gridDim.x / max(groups, 1), share = ceil_div(groups * row_tiles, gridDim.x), index, first;
+  if (per_group > 0 && ceil_div(row_tiles, per_group) <= share + REFILL_TILES / COLUMN_TILES) {
     share = ceil_div(row_tiles, per_group), index = blockIdx.x / per_group, first = blockIdx.x % per_group * share;
     share = min(share, row_tiles - first);
   } else {
-    share = ceil_div(groups * row_tiles, gridDim.x), index = blockIdx.x * share / row_tiles,
-    first = blockIdx.x * share % row_tiles;
+    index = blockIdx.x * share / row_tiles, first = blockIdx.x * share % row_tiles;
   }
   for (; share > 0 && index < groups; index++, first = 0) {
-    Group group = group_at(args, index);
+    Group group = grouping.at(args, index);
     int tiles = min(share, row_tiles - first);
     share -= tiles;
     if (GROUPED && group.expert == args.experts) {

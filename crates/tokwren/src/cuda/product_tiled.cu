@@ -86,7 +86,7 @@ INLINE void run(const Args& args, Shared& shared, const Group& group, int block_
   };
   _Pragma("unroll 1") for (int stage = 0; stage < AHEAD; stage++) copy_stage(stage, stage);
   Epilogue epilogues[WARP_TILES];
-  UNROLL for (int i = 0; i < WARP_TILES; i++) epilogues[i] = Epilogue(args, group.expert, first_tile + i);
+  UNROLL for (int i = 0; i < WARP_TILES; i++) epilogues[i] = Epilogue(args, group.expert, own_row(first_tile + i));
 
   float sums[WARP_TILES][OCTETS][4] = {};
   int stage = 0, free_stage = AHEAD;
@@ -119,8 +119,9 @@ KERNEL(product_tiled, THREADS, BLOCKS_PER_SM) {
   // Blocks that run together cover few groups, so that their inputs and an expert's weights stay in L2.
   int row_blocks = ceil_div(args.rows, WARPS * WARP_TILES * TILE_ROWS), index = blockIdx.x / row_blocks;
   int block_tile = blockIdx.x % row_blocks * WARPS * WARP_TILES;
-  if (index >= group_count(args)) return;
-  Group group = group_at(args, index);
+  Grouping groups(args);
+  if (index >= groups.count) return;
+  Group group = groups.at(args, index);
   if (GROUPED && group.expert == args.experts) return write_zeros(args, group, block_tile, WARPS * WARP_TILES);
 
   // The swizzle that wgmma undoes follows address bits, so rows must start at a multiple of 1,024.

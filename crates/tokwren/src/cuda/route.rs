@@ -42,6 +42,8 @@ pub(super) struct Routed {
     pub groups: usize,
     pub slots: usize,
     pub most_groups: usize,
+    /// If set, there are no groups: each product takes this top-k of one token for itself, and the first writes it.
+    pub router: Option<TopKPlan>,
     /// Another kernel has been launched since, so the next one starts with the groups complete.
     pub settled: bool,
 }
@@ -59,10 +61,16 @@ pub(super) unsafe fn run(
 ) -> Result<Routed> {
     let (count, experts, group_size) = (plan.tokens() * plan.slots(), plan.weights.experts, regime.group_size());
     let most_groups = count.min(count / group_size + experts + 1);
+    if let (&Source::Router(&router), Regime::Stream(_), 1) =
+        (&source, regime, plan.tokens() * cuda.device.tuned("route.alone", 1))
+    {
+        return Ok(Routed { groups: 0, slots: 0, most_groups, router: Some(router), settled: false });
+    }
     let routed = Routed {
         groups: scratch.take((count + 1) * GROUP_BYTES),
         slots: scratch.take(count * 4),
         most_groups,
+        router: None,
         settled: false,
     };
     let (logits, ids, weights, list_strays) = match source {
@@ -76,7 +84,6 @@ pub(super) unsafe fn run(
         groups: routed.groups,
         slots: routed.slots,
         tokens: plan.tokens() as u32,
-
         group_size: group_size as u32,
         list_strays: list_strays.into(),
     };

@@ -115,6 +115,7 @@ KERNEL(sample, THREADS, BLOCKS_PER_SM) {
   auto [max, sum] = selection().read(part, k, inverse_temperature);
   bool whole_row = !greedy && !cut && sum > 0;
   if (cluster_rank() == 0 || whole_row) {
+    if (k > 1) selection().gather(k);
     const Key* keys = k > 1 ? selection().best(k) : nullptr;
     Key winner = k > 1 ? keys[0] : selection().first();
     Race race{noise, max, inverse_temperature, min_p > 0 ? logf(fminf(min_p, 1)) : LOWEST, winner};

@@ -100,7 +100,7 @@ struct Selection {
 
   Part::Ring ring;
   Candidates candidates;
-  Key first_key;
+  Key first_key, last_kept, row_floor;
   float2 warp_stats[WARPS], stats, row_stats;
   alignas(16) u32 warp_orders[32], block_order, row_order;
 
@@ -109,7 +109,8 @@ struct Selection {
     return fast_exp2((logit - max) * (inverse_temperature * LOG2_E));
   }
 
-  // Reads this block's part, and returns the whole row's maximum and sum. Every block must end with a cluster_meet().
+  // Reads this block's part, and returns the whole row's maximum and sum. No block may end before the others have
+  // read from it.
   INLINE float2 read(const Part& part, int k, float inverse_temperature) {
     float most = LOWEST, sum = 0;
     Key threshold = 0;
@@ -142,12 +143,17 @@ struct Selection {
     if (lane() == 0) warp_stats[threadIdx.x / 32] = own;
     __syncthreads();
     own = merge_stats(lane() < WARPS ? warp_stats[lane()] : float2{LOWEST, 0}, inverse_temperature);
-    if (CLUSTER == 1 || k == 1 || candidates.count > QUOTA) candidates.keep_best(k);
+    bool crowded = candidates.count > QUOTA;
+    if (CLUSTER == 1 || k == 1 || crowded) candidates.keep_best(k);
     if constexpr (CLUSTER == 1) return own;
-    if (threadIdx.x == 0) stats = own;
+    if (threadIdx.x == 0) stats = own, last_kept = crowded && candidates.count == k ? candidates.keys[k - 1] : 0;
     cluster_sync();
     return once(row_stats, [&] {
-      return merge_stats(lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0}, inverse_temperature);
+      Key theirs = in_block(lane() % CLUSTER, last_kept);
+      float2 all = merge_stats(lane() < CLUSTER ? in_block(lane(), stats) : float2{LOWEST, 0}, inverse_temperature);
+      theirs = warp_max_key(theirs);
+      if (lane() == 0) row_floor = theirs;
+      return all;
     });
   }
 
@@ -160,18 +166,25 @@ struct Selection {
     });
   }
 
-  // In the first block alone: the best k of the whole row, in order.
-  INLINE const Key* best(int k) {
+  // In the first block alone: takes in the other blocks' candidates.
+  INLINE void gather(int k) {
     if constexpr (CLUSTER > 1) {
       constexpr int TEAM = THREADS / CLUSTER;
       static_assert(32 * TEAM >= MOST_K);
       const Candidates& theirs = in_block(threadIdx.x / TEAM, candidates);
+      auto key = [&](int i) { return theirs.keys[i * TEAM + threadIdx.x % TEAM]; };
       int own = threadIdx.x < TEAM ? 0 : ceil_div(max(theirs.count - int(threadIdx.x % TEAM), 0), TEAM);
-      Key threshold;
-      candidates.offer(k, threshold, u32((1ull << own) - 1),
-                       [&](int i) { return theirs.keys[i * TEAM + threadIdx.x % TEAM]; });
-      candidates.keep_best(k);
+      u32 pending = (1ull << own) - 1;
+      // In a sorted row every block is crowded, and one block's k-th key rules out nearly all of the others'.
+      Key threshold = row_floor;
+      _Pragma("unroll 4") for (int i = 0; threshold && i < own; i++) pending ^= u32(key(i) < threshold) << i;
+      candidates.offer(k, threshold, pending, key);
     }
+  }
+
+  // After that, the best k of the whole row, in order.
+  INLINE const Key* best(int k) {
+    if constexpr (CLUSTER > 1) candidates.keep_best(k);
     return candidates.keys;
   }
 

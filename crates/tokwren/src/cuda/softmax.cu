@@ -1,10 +1,10 @@
 // Softmax over [outer, axis, inner], with every element held in a register between its one read and its one write.
 //
 // A team takes ACROSS vectors along the inner axis and the whole of the softmax axis: DOWN threads in each of `parts`
-// blocks, ITEMS vectors a thread. If the axis is the contiguous one, vectors run along it instead. A team is part of
-// a warp, a block or a cluster; small teams take REPEAT turns at once, to keep enough loads in flight. A team too large
-// for a cluster runs twice: once to leave its blocks' statistics in memory, and once to finish. If they
-// are many, one block merges them in between.
+// blocks, ITEMS vectors a thread. If the axis is the contiguous one, vectors run ALONG it instead, as they do through a
+// few interleaved slices, whose values then recur with a PERIOD. A team is part of a warp, a block or a cluster; small
+// teams take REPEAT turns at once, to keep enough loads in flight. A team too large for a cluster runs twice: once to
+// leave its blocks' statistics in memory, and once to finish. If they are many, a few blocks merge them in between.
 #include "cluster.cuh"
 
 struct Args {
@@ -20,7 +20,7 @@ enum Pass { WHOLE, MEASURE, MERGE, FINISH };
 constexpr bool STORES = PASS == WHOLE || PASS == FINISH;
 using Item = Vector<T, WIDTH>;
 // The slices that one thread has a share of, and that one team takes.
-constexpr int SLICES = ALONG ? 1 : WIDTH, COLUMNS = ACROSS * SLICES;
+constexpr int SLICES = ALONG ? PERIOD : WIDTH, COLUMNS = ACROSS * SLICES;
 constexpr int TEAM = ACROSS * DOWN, TEAM_LANES = TEAM < 32 ? TEAM : 32;
 
 // The largest of some values, and the sum of their exponentials beside it.
@@ -39,7 +39,15 @@ struct Stats {
   }
 };
 
-// One thread's share of its team's slices.
+// value((i + by) % PERIOD), without indexing registers.
+template <class F>
+INLINE float turned(int i, u32 by, F value) {
+  float chosen = value(i);
+  UNROLL for (int step = 1; step < PERIOD; step++) chosen = by == step ? value((i + step) % PERIOD) : chosen;
+  return chosen;
+}
+
+// One thread's share of its team's slices. It counts them from that of its first value, which is the team's `phase`.
 struct Share {
   Item items[ITEMS];
   // An unaligned contiguous slice has fewer than WIDTH values before its first vector and after its last.
@@ -63,6 +71,7 @@ struct Share {
       if (int place = head + count * WIDTH + first; place < args.length) edge_places[1] = place;
       skipped = head;
     }
+    phase = u32(skipped + first * WIDTH) % PERIOD;
   }
 
   INLINE i64 offset(int i, i64 stride) const {
@@ -82,8 +91,10 @@ struct Share {
   // Calls use(slice, value) for everything that this thread holds.
   template <class Use>
   INLINE void each(Use use) const {
-    UNROLL for (int i = 0; i < ITEMS * WIDTH; i++) use(i % SLICES, items[i / WIDTH][i % WIDTH]);
-    UNROLL for (int i = 0; i < 2 * RAGGED; i++) use(0, edges[i]);
+    UNROLL for (int i = 0; i < ITEMS * WIDTH; i++) use(slice_of(i / WIDTH, i % WIDTH), items[i / WIDTH][i % WIDTH]);
+    UNROLL for (int i = 0; i < 2 * RAGGED; i++) {
+      UNROLL for (int slice = 0; slice < SLICES; slice++) use(slice, edge_slice(i) == slice ? edges[i] : -INFINITY);
+    }
   }
 
   // Keeps the compiler from holding on to widened values between passes, which would double the registers. It cannot
@@ -98,50 +109,68 @@ struct Share {
 
   // The statistics of this warp's part of the team.
   INLINE void measure(Stats (&stats)[SLICES]) {
-    each([&](int slice, float x) { stats[slice].max = fmaxf(stats[slice].max, x); });
-    UNROLL for (Stats& one : stats) one.max = warp_max<TEAM_LANES, ACROSS>(one.max);
+    Stats own[SLICES];
+    u32 back = (PERIOD - phase) % PERIOD;
+    each([&](int slice, float x) { own[slice].max = fmaxf(own[slice].max, x); });
+    UNROLL for (int i = 0; i < SLICES; i++) {
+      stats[i].max = warp_max<TEAM_LANES, ACROSS>(turned(i, back, [&](int j) { return own[j].max; }));
+    }
+    UNROLL for (int i = 0; i < SLICES; i++) own[i].max = turned(i, phase, [&](int j) { return stats[j].max; });
     forget();
-    each([&](int slice, float x) { stats[slice].sum += fast_exp(x - stats[slice].max); });
-    UNROLL for (Stats& one : stats) one.sum = warp_sum<TEAM_LANES, ACROSS>(one.sum);
+    each([&](int slice, float x) { own[slice].sum += fast_exp(x - own[slice].max); });
+    UNROLL for (int i = 0; i < SLICES; i++) {
+      stats[i].sum = warp_sum<TEAM_LANES, ACROSS>(turned(i, back, [&](int j) { return own[j].sum; }));
+    }
     forget();
   }
 
   INLINE void store(const Args& args, const Stats (&stats)[SLICES]) const {
-    float norms[SLICES];
-    // A sum of zero comes from a slice that is all -inf.
-    UNROLL for (int i = 0; i < SLICES; i++) norms[i] = stats[i].sum == 0 ? 0
-                                                       : LOG             ? logf(stats[i].sum)
-                                                                         : __fdividef(1, stats[i].sum);
+    float maxima[SLICES], norms[SLICES];
+    UNROLL for (int i = 0; i < SLICES; i++) {
+      maxima[i] = turned(i, phase, [&](int j) { return stats[j].max; });
+      norms[i] = softmax_norm<LOG>(turned(i, phase, [&](int j) { return stats[j].sum; }));
+    }
     auto result = [&](int slice, float x) {
-      return LOG ? x - stats[slice].max - norms[slice] : fast_exp(x - stats[slice].max) * norms[slice];
+      return LOG ? x - maxima[slice] - norms[slice] : fast_exp(x - maxima[slice]) * norms[slice];
     };
     UNROLL for (int i = 0; i < ITEMS; i++) {
-      Item item = Item::of([&](int j) { return result(j % SLICES, items[i][j]); });
+      Item item = Item::of([&](int j) { return result(slice_of(i, j), items[i][j]); });
       if (first + i * DOWN < count) item.store(out + offset(i, args.out.stride[1]));
     }
     UNROLL for (int i = 0; i < 2 * RAGGED; i++) {
-      if (edge_places[i] >= 0) out[edge_places[i]] = narrow<T>(result(0, edges[i]));
+      float value = turned(0, edge_slice(i), [&](int slice) { return result(slice, edges[i]); });
+      if (edge_places[i] >= 0) out[edge_places[i]] = narrow<T>(value);
     }
   }
 
   INLINE void pad(const Args& args, int part) const {
     for (int place = args.length + part * DOWN + threadIdx.x % TEAM / ACROSS; active && place < args.padded;
          place += args.parts * DOWN) {
-      Vector<T, SLICES>::of([](int) { return LOG ? -INFINITY : 0; }).store(out + place * args.out.stride[1]);
+      Vector<T, (ALONG ? 1 : WIDTH)>::of([](int) {
+        return LOG ? -INFINITY : 0;
+      }).store(out + place * args.out.stride[1]);
     }
   }
 
  private:
   int skipped = 0;
+  u32 phase;
+
+  static constexpr int slice_of(int item, int i) { return (item * DOWN * WIDTH + i) % SLICES; }
+  INLINE u32 edge_slice(int i) const { return (edge_places[i] + PERIOD - phase) % PERIOD; }
 };
 
-// The statistics that an earlier pass left, merged over this warp's part of the team.
-INLINE void recall(const Args& args, i64 team, Stats (&stats)[SLICES]) {
+// The statistics that an earlier pass left, merged over this warp's part of the team. The blocks of a MERGE share them
+// out.
+INLINE void recall(const Args& args, i64 team, int own_part, Stats (&stats)[SLICES]) {
+  int first = threadIdx.x / ACROSS + (PASS == MERGE ? own_part * DOWN : 0),
+      step = PASS == MERGE ? args.parts * DOWN : DOWN;
+  for (int part = first; part < args.recalled_parts; part += step) {
+    const float2* left = args.recalled + (team * args.recalled_parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES;
+    UNROLL for (int i = 0; i < SLICES; i++) stats[i] =
+        Stats::merge<2>([&](int j) { return j ? Stats(left[i]) : stats[i]; });
+  }
   UNROLL for (int i = 0; i < SLICES; i++) {
-    for (int part = threadIdx.x / ACROSS; part < args.recalled_parts; part += DOWN) {
-      float2 left = args.recalled[(team * args.recalled_parts + part) * COLUMNS + threadIdx.x % ACROSS * SLICES + i];
-      stats[i] = Stats::merge<2>([&](int j) { return j ? Stats(left) : stats[i]; });
-    }
     float most = warp_max<TEAM_LANES, ACROSS>(stats[i].max);
     stats[i] = float2{most, warp_sum<TEAM_LANES, ACROSS>(stats[i].sum * fast_exp(stats[i].max - most))};
   }
@@ -180,7 +209,7 @@ KERNEL(softmax, THREADS, BLOCKS_PER_SM) {
   UNROLL for (int i = 0; i < REPEAT && PASS != MERGE; i++) shares[i].load(args);
   UNROLL for (Share& share : shares) {
     Stats stats[SLICES];
-    PASS >= MERGE ? recall(args, first_team, stats) : share.measure(stats);
+    PASS >= MERGE ? recall(args, first_team, part, stats) : share.measure(stats);
     if constexpr (TEAM > 32) share_stats(args, stats);
     if constexpr (STORES) share.store(args, stats);
   }

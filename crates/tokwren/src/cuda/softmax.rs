@@ -5,8 +5,16 @@ use super::{
     device::Device,
     driver::Grid,
     launch::{Tensor, constants},
+    softmax_short,
 };
-use crate::{Result, ops::plans::SoftmaxPlan, workspace::Scratch};
+use crate::{
+    Result,
+    ops::{limits, plans::SoftmaxPlan},
+    workspace::Scratch,
+};
+
+/// The most interleaved slices that vectors may run through. Each costs every thread its own statistics.
+const MOST_PERIOD: usize = 7;
 
 /// `Pass` of `softmax.cu`.
 #[derive(Clone, Copy, PartialEq)]
@@ -119,16 +127,39 @@ impl Team {
     }
 }
 
+/// What a merge leaves of a team's parts. Every block of the last pass reads them all.
+fn merged_parts(parts: usize) -> usize {
+    (parts / 128).clamp(1, 8)
+}
+
 /// A split block leaves 8 bytes for each of its columns, of which at least half are real, for 128 or more places.
 /// Blocks with fewer places are about one to an SM.
 pub(super) fn scratch_bytes(elements: usize) -> usize {
     Scratch::room(&[elements / 4 + (1 << 20)])
 }
 
+/// The plan with its few interleaved slices as one, if that gives it whole vectors.
+fn flattened(plan: &SoftmaxPlan) -> Option<SoftmaxPlan> {
+    let inner = plan.x.shape()[2];
+    let [x, out] = [plan.x, plan.out].map(|view| {
+        let length = view.shape()[1] * inner;
+        (view.strides[1] == inner && length <= limits::AXIS)
+            .then(|| view.with_axes(&[view.axis(0), (length, 1), (1, 1)]))
+    });
+    Some(SoftmaxPlan { x: x?, out: out?, ..*plan }).filter(|flat| inner <= MOST_PERIOD && Access::of(flat).bytes == 16)
+}
+
 pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()> {
+    let narrow = Access::of(plan).bytes < 16;
+    if (narrow || Access::of(plan).ragged) && softmax_short::can_run(plan) {
+        // SAFETY: the plan is validated.
+        return unsafe { softmax_short::run(cuda, plan) };
+    }
+    let flat = flattened(plan).filter(|_| narrow);
+    let (plan, period) = flat.as_ref().map_or((plan, 1), |flat| (flat, plan.x.shape()[2]));
     let (access, shape @ [outer, length, inner]) = (Access::of(plan), [0, 1, 2].map(|axis| plan.x.shape()[axis]));
     let Team { across, down, items, repeat, threads, parts, split } = Team::choose(&cuda.device, access, shape);
-    let columns = if access.along { 1 } else { across * access.width };
+    let columns = if access.along { period } else { across * access.width };
     let (teams_per_outer, cluster) = (inner.div_ceil(columns), if split { 1 } else { parts });
     let teams = outer * teams_per_outer;
     let mut args = Args {
@@ -145,7 +176,8 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
         recalled_parts: 0,
     };
     // As many threads as leave each the registers for its values, and for the statistics of its slices.
-    let sm_threads = match items * repeat * access.bytes.max(4) / 4 + if access.along { 0 } else { 2 * access.width } {
+    let for_statistics = if access.along { 4 * (period - 1) } else { 2 * access.width };
+    let sm_threads = match items * repeat * access.bytes.max(4) / 4 + for_statistics {
         ..=40 => 1024,
         41..=48 => 768,
         _ => 512,
@@ -156,7 +188,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
         (true, false) => &[Pass::Measure, Pass::Merge, Pass::Finish],
     };
     passes.iter().try_for_each(|&pass| {
-        let parts = if pass == Pass::Merge { 1 } else { parts };
+        let parts = if pass == Pass::Merge { merged_parts(parts) } else { parts };
         (args.recalled, args.recalled_parts, args.parts) = (args.statistics, args.parts, parts as u32);
         if matches!(pass, Pass::Measure | Pass::Merge) {
             args.statistics = scratch.take(teams * parts * columns * 8);
@@ -167,20 +199,21 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
             ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
         };
         let constants = constants! {
-            T: plan.x.dtype,
-            WIDTH: access.width,
-            ALONG: access.along,
-            RAGGED: access.ragged,
-            ACROSS: across,
-            DOWN: down,
-            ITEMS: items,
-            REPEAT: repeat,
-            THREADS: threads,
-            BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
-            CLUSTER: cluster,
-            PASS: pass as usize,
-            LOG: plan.log,
-        };
+                   T: plan.x.dtype,
+                   WIDTH: access.width,
+                   ALONG: access.along,
+                   RAGGED: access.ragged,
+        PERIOD: period,
+                   ACROSS: across,
+                   DOWN: down,
+                   ITEMS: items,
+                   REPEAT: repeat,
+                   THREADS: threads,
+                   BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
+                   CLUSTER: cluster,
+                   PASS: pass as usize,
+                   LOG: plan.log,
+               };
         // SAFETY: the arguments are those of a validated plan, and the scratch has statistics for every block.
         unsafe { cuda.launch("softmax", constants, grid, &args) }
     })
@@ -201,7 +234,8 @@ mod tests {
                 assert!(held + width > length && team.threads <= 1024, "{length} {access:?} {team:?}");
                 let columns = if access.along { 1 } else { inner.next_multiple_of(team.across * width) };
                 assert!(
-                    !team.split || columns * (team.parts + 1) * 8 <= scratch_bytes(length * inner),
+                    !team.split
+                        || columns * (team.parts + merged_parts(team.parts)) * 8 <= scratch_bytes(length * inner),
                     "{length} {team:?}"
                 );
                 assert!(team.split || team.parts <= device.largest_cluster(), "{length} {team:?}");

@@ -26,9 +26,12 @@ KERNEL(top_k, THREADS) {
 #include "select.cuh"
 
 KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
-  await_inputs();
   u32 row = blockIdx.x / CLUSTER;
-  float2 stats = selection().read(Part(args.logits.at(row), args.columns), args.k, args.inverse_temperature);
+  Part part(args.logits.at(row), args.columns);
+  await_inputs();
+  float2 stats = selection().read(part, args.k, args.inverse_temperature);
+  if (cluster_rank() == 0) selection().gather(args.k);
+  cluster_arrive();
   if (cluster_rank() == 0) {
     const Key* keys = selection().best(args.k);
     auto weight = [&](int i) { return Selection::weight(logit_of(keys[i]), stats.x, args.inverse_temperature); };
@@ -42,7 +45,7 @@ KERNEL(top_k, THREADS, BLOCKS_PER_SM) {
       args.ids.at(row)[i] = id_of(keys[i]), args.probabilities.at(row)[i] = sum == 0 ? 0 : weight(i) / sum;
     }
   }
-  cluster_meet();
+  cluster_wait();
 }
 
 #endif

@@ -4,7 +4,7 @@ use super::{
     Cuda,
     device::Device,
     driver::Grid,
-    launch::{Constant, Tensor, constants},
+    launch::{Constants, Tensor, constants},
 };
 use crate::{Result, ops::plans::TopKPlan, view::RawView};
 
@@ -21,7 +21,7 @@ struct Args {
 }
 
 /// The constants and grid of a kernel built on `select.cuh`, for a k of at most `k`.
-pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Vec<(&'static str, Constant)>, Grid) {
+pub(super) fn selection(device: &Device, logits: &RawView, k: usize) -> (Constants, Grid) {
     let (rows, columns, most_k) = (logits.shape()[0], logits.shape()[1], k.next_power_of_two().max(32));
     let threads = device.tuned("top_k.threads", 512);
     let capacity = device.tuned("top_k.capacity", (4 * most_k).max(2048));

@@ -1,8 +1,11 @@
 // A tile of weights, 16 rows by 64 columns: how a warp brings it to shared memory, and from there to four operands.
 // Operand row g is tile row 2g, and operand row g + 8 is tile row 2g + 1, so one lane gets a gate and its up.
 #pragma once
+#include "epilogue.cuh"
 #include "mma.cuh"
-#include "product.cuh"
+
+// The first of the two rows of a tile whose sums this lane gets.
+INLINE int own_row(int row_tile) { return row_tile * TILE_ROWS + lane() / 4 * 2; }
 
 #if PACKED
 
@@ -34,6 +37,11 @@ struct WeightCursor {
     if (lane() < 2 * min(left, COUNT))
       copy_async<16, READ_ONCE>(reinterpret_cast<char*>(to.scales[slot]) + 16 * lane(), scales);
     codes += 512 * COUNT, scales += 32 * COUNT;
+  }
+
+  INLINE void prefetch_next(const Args&, int count) const {
+    for (int byte = 128 * lane(); byte < 512 * count; byte += 128 * 32) prefetch_to_l2(codes - 16 * lane() + byte);
+    if (16 * lane() < 32 * count) prefetch_to_l2(scales);
   }
 };
 
@@ -100,6 +108,14 @@ struct WeightCursor {
                                         matrix + row * args.weights.stride[1] + along, valid);
     }
     if (++column_tile == COLUMN_TILES) column_tile = 0, first_row += TILE_ROWS;
+  }
+
+  INLINE void prefetch_next(const Args& args, int count) const {
+    for (int i = lane(); i < TILE_ROWS * count; i += 32) {
+      u32 tile = column_tile + i / TILE_ROWS;
+      int row = min(first_row + tile / COLUMN_TILES * TILE_ROWS + i % TILE_ROWS, args.rows - 1);
+      prefetch_to_l2(matrix + row * args.weights.stride[1] + tile % COLUMN_TILES * WeightRows::STRIDE);
+    }
   }
 };
 

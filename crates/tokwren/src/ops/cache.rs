@@ -126,7 +126,7 @@ pub(super) fn heads(check: Check, name: &str, view: &RawView) -> Result<[usize; 
 /// skipped. If tokens share a slot, each element there comes from one of them. An 8-bit cache stores the value divided
 /// by its scale, and saturates.
 pub struct WriteCache<'a, B> {
-    new: [View<'a, B>; 2],
+    new: [RawView; 2],
     cache: [ViewMut<'a, B>; 2],
     slots: View<'a, B>,
     scales: [Option<RawView>; 2],
@@ -160,7 +160,7 @@ impl<'a, B: Backend> WriteCache<'a, B> {
         v: ViewMut<'a, B>,
         slots: View<'a, B>,
     ) -> Self {
-        Self { new: [k_new, v_new], cache: [k, v], slots, scales: [None; 2], rotation: None, queries: None }
+        Self { new: [k_new.raw, v_new.raw], cache: [k, v], slots, scales: [None; 2], rotation: None, queries: None }
     }
 
     /// The key scale of an 8-bit cache: f32, one value or `[kv_heads]`. It is 1 by default.
@@ -180,20 +180,47 @@ impl<'a, B: Backend> WriteCache<'a, B> {
         Self { rotation: Some(rotation), queries: queries.into().map(|view| view.raw), ..self }
     }
 
+    /// A write whose heads are yet to come, from [`Self::plan_packed`].
+    pub(super) fn packed(cache: [ViewMut<'a, B>; 2], slots: View<'a, B>, rotation: Option<Rotation<'a, B>>) -> Self {
+        Self { new: [slots.raw; 2], cache, slots, scales: [None; 2], rotation, queries: None }
+    }
+
+    /// The plan for `rows` that each hold a token's queries, keys and values, in that order.
+    pub(super) fn plan_packed(&self, check: Check, rows: &RawView) -> Result<Option<CacheWritePlan>> {
+        let [_, kv_heads, _, dim] =
+            check.axes("v", &self.cache[1].raw, ["pages or sequences", "kv_heads", "slots", "head_dim"])?;
+        let width = rows.shape()[1];
+        let whole_heads = dim > 0 && width.is_multiple_of(dim) && width / dim / 2 >= kv_heads;
+        require!(
+            check.0,
+            whole_heads,
+            "out has {width} columns, which are not queries and 2 × {kv_heads} heads of {dim}"
+        );
+        let q_heads = width / dim - 2 * kv_heads;
+        let part = |first: usize, heads: usize| {
+            let mut part = rows.with_axes(&[rows.axis(0), (heads, dim), (dim, 1)]);
+            part.address = rows.at([0, first * dim]);
+            part
+        };
+        self.plan_of(check, [part(q_heads, kv_heads), part(q_heads + kv_heads, kv_heads)], Some(part(0, q_heads)))
+    }
+
     pub(crate) fn plan(&self) -> Result<Option<CacheWritePlan>> {
-        let check = Check("write_cache");
-        let (new, slots) = (self.new.map(|view| view.raw), self.slots.raw);
-        let [tokens, ..] = heads(check, "k_new", &new[0])?;
+        self.plan_of(Check("write_cache"), self.new, self.queries)
+    }
+
+    fn plan_of(&self, check: Check, new: [RawView; 2], queries: Option<RawView>) -> Result<Option<CacheWritePlan>> {
+        let ([tokens, ..], slots) = (heads(check, "k_new", &new[0])?, self.slots.raw);
         let cache = CacheLayout::pair(check, self.cache.each_ref().map(|view| view.raw), self.scales, new[0].dtype)?;
         let [_, kv_heads, _, dim] = cache[0].shape();
         check.shape("k_new", &new[0], &[tokens, kv_heads, dim])?;
         check.floats("v_new", &new[1], &[tokens, kv_heads, dim])?;
         check.array("slots", &slots, &[DType::I32], &[tokens])?;
-        if let Some(queries) = &self.queries {
+        if let Some(queries) = &queries {
             check.shape("queries", queries, &[tokens, heads(check, "queries", queries)?[1], dim])?;
         }
         let rotation = self.rotation.as_ref().map(|rotation| rotation.plan(check, tokens, dim)).transpose()?;
         let store = Some(Store { new, cache, slots });
-        Ok((tokens > 0).then_some(CacheWritePlan { tokens, dim, queries: self.queries, rotation, store }))
+        Ok((tokens > 0).then_some(CacheWritePlan { tokens, dim, queries, rotation, store }))
     }
 }

@@ -1,6 +1,6 @@
 //! Dense and expert products.
 
-use super::{RmsNorm, check::Check, limits, rows::NormPlan};
+use super::{RmsNorm, Rotation, WriteCache, cache::CacheWritePlan, check::Check, limits, rows::NormPlan};
 use crate::{Backend, DType, Need, Result, View, ViewMut, Weights, error::require, view::RawView, weights::Matrix};
 
 /// The gated activation: `gate·σ(alpha·gate)·(up + offset)`, after `gate = min(gate, high)` and
@@ -54,6 +54,7 @@ pub struct Product<'a, B> {
     round_to: Option<DType>,
     scale: f32,
     accumulate: bool,
+    cache_write: Option<WriteCache<'a, B>>,
 }
 
 /// A dense product is an expert product with one expert and one slot a token.
@@ -107,7 +108,19 @@ impl<'a, B: Backend> Product<'a, B> {
     /// One matrix for every token: `x` is `[tokens, K]`, and `out` is `[tokens, outputs]`.
     pub fn dense(x: View<'a, B>, weights: &'a Weights<B>, out: ViewMut<'a, B>) -> Self {
         let (norm, bias, swiglu, round_to) = (None, None, None, None);
-        Self { x, weights: weights.matrix, ids: None, out, norm, bias, swiglu, round_to, scale: 1.0, accumulate: false }
+        Self {
+            x,
+            weights: weights.matrix,
+            ids: None,
+            out,
+            norm,
+            bias,
+            swiglu,
+            round_to,
+            scale: 1.0,
+            accumulate: false,
+            cache_write: None,
+        }
     }
 
     /// Slot `s` of token `t` uses expert `ids[t, s]`, and an id out of range gives zeros.
@@ -148,10 +161,33 @@ impl<'a, B: Backend> Product<'a, B> {
         Self { accumulate: true, ..self }
     }
 
+    /// Makes a dense product the projection of an attention layer. Each row of `out` is then a token's queries, keys and
+    /// values, head by head, and those go on as by [`WriteCache`]: the keys and values into `k` and `v`, and the
+    /// queries, rotated, into `out`. What its other columns hold afterwards is unspecified.
+    ///
+    /// On CUDA this saves a launch, for up to 64 tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing
+    /// the weights' rows that way, for queries and keys alike, leaves attention's scores as they were.
+    pub fn write_cache(
+        self,
+        k: ViewMut<'a, B>,
+        v: ViewMut<'a, B>,
+        slots: View<'a, B>,
+        rotation: impl Into<Option<Rotation<'a, B>>>,
+    ) -> Self {
+        Self { cache_write: Some(WriteCache::packed([k, v], slots, rotation.into())), ..self }
+    }
+
     /// The workspace that this call needs.
     pub fn need(&self) -> Need {
         let rows = self.ids.map_or(self.x.raw.axis(0).0, |ids| ids.raw.len());
         Need::Product { rows, inputs: self.weights.columns }
+    }
+
+    /// The cache write, if any, of a product that has passed [`Self::plan`].
+    pub(crate) fn plan_cache_write(&self) -> Result<Option<CacheWritePlan>> {
+        let (check, Some(write)) = (Check("product"), &self.cache_write) else { return Ok(None) };
+        require!(check.0, self.ids.is_none(), "only a dense product can write a cache, but this one has ids");
+        write.plan_packed(check, &self.out.raw)
     }
 
     pub(crate) fn plan(&self) -> Result<Option<(ProductPlan, Option<RawView>)>> {

@@ -17,6 +17,7 @@ pub struct TopK<'a, B> {
     renormalize: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct TopKPlan {
     /// `[rows, columns]`.
     pub(crate) logits: RawView,

@@ -1,0 +1,31 @@
+"""Runs the `tokwren` binary that $TOKWREN names, on the back end that $TOKWREN_BACKEND names.
+
+Tests marked `granite` download 2.7 GB, and run only with `-m granite`.
+"""
+
+import json
+import os
+import subprocess
+
+import torch
+import transformers as hf
+
+SMOL, GRANITE = "HuggingFaceTB/SmolLM2-135M-Instruct", "ibm-granite/granite-3.1-1b-a400m-instruct"
+BACKEND = os.environ.get("TOKWREN_BACKEND", "cpu")
+
+
+def tokwren(*arguments, typed=""):
+    """The JSON lines of a command."""
+    command = [os.environ["TOKWREN"], *map(str, arguments), "--json", "--backend", BACKEND]
+    output = subprocess.run(command, check=True, input=typed.encode(), stdout=subprocess.PIPE).stdout
+    return [json.loads(line) for line in output.splitlines()]
+
+
+def randomize(config):
+    """A model whose weights have a spread of 0.1: large enough to show a wrong window, which 0.02 is not."""
+    model = hf.AutoModelForCausalLM.from_config(config, attn_implementation="eager", dtype=torch.float32)
+    torch.manual_seed(0)
+    for name, parameter in model.named_parameters():
+        values = torch.randn(parameter.shape) * (1.0 if "sinks" in name else 0.1) + ("norm" in name)
+        parameter.data.copy_(values.bfloat16())
+    return model
