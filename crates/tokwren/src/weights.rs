@@ -5,12 +5,13 @@ use std::marker::PhantomData;
 use crate::{
     Backend, DType, Result, View,
     error::require,
-    mxfp4::Tensors,
+    mxfp4::{BLOCK, Tensors},
     ops::{check::Check, limits},
     view::RawView,
 };
 
 const OP: &str = "weights";
+const PACKED_ALIGNMENT: usize = 64;
 
 /// How a [`Matrix`] is stored.
 #[derive(Clone, Copy, Debug)]
@@ -18,11 +19,7 @@ pub(crate) enum Format {
     /// Row-major f32, f16 or bf16, as `[experts, rows, columns]`.
     Plain(RawView),
     /// MXFP4 in the back end's own layout.
-    Packed {
-        address: usize,
-        #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
-        largest_scale: u8,
-    },
+    Packed { address: usize, largest_scale: u8 },
 }
 
 /// What a kernel knows of [`Weights`].
@@ -108,6 +105,25 @@ impl<'a, B: Backend> Weights<'a, B> {
         Ok(Self::new(tensors.shape, Format::Packed { address, largest_scale: tensors.largest_scale }, Some(memory)))
     }
 
+    /// The bytes of packed weights, and a tag that describes them. With a copy of the bytes, the caller can own them.
+    ///
+    /// Both hold only for this back end in this process: the layout is no format to save.
+    pub fn packed(&self) -> Option<(View<'_, B>, u32)> {
+        let Format::Packed { address, largest_scale } = self.matrix.format else { return None };
+        Some((View::new(RawView::contiguous(address, DType::U8, &[self.bytes()]).ok()?), largest_scale.into()))
+    }
+
+    /// Uses what [`Self::packed`] gave for weights of this `shape`, where it lies: contiguous, and aligned to 64 bytes.
+    pub fn borrow_packed(shape: &[usize], bytes: View<'a, B>, tag: u32) -> Result<Self> {
+        let (shape @ [_, _, columns], address) = (stacked(shape)?, bytes.raw.address);
+        require!(OP, columns.is_multiple_of(BLOCK), "rows of {columns} weights are not a multiple of {BLOCK}");
+        require!(OP, tag < u8::MAX.into(), "tag {tag} is not one that packed weights have");
+        Check(OP).array("bytes", &bytes.raw, &[DType::U8], &[B::packed_bytes(shape)])?;
+        Check(OP).rows("bytes", &bytes.raw, &[DType::U8])?;
+        require!(OP, address.is_multiple_of(PACKED_ALIGNMENT), "bytes is not aligned to {PACKED_ALIGNMENT}");
+        Ok(Self::new(shape, Format::Packed { address, largest_scale: tag as u8 }, None))
+    }
+
     /// A copy in memory of its own, made without leaving the device. Borrowed weights must be contiguous.
     pub fn duplicate(&self, backend: &B) -> Result<Weights<'static, B>> {
         let mut format = self.matrix.format;
@@ -138,5 +154,32 @@ impl<'a, B: Backend> Weights<'a, B> {
     /// The weights as `[experts, rows, columns]`, unless they are packed. A tied embedding reads them this way.
     pub fn view(&self) -> Option<View<'_, B>> {
         self.matrix.plain().map(View::new)
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::{Buffer, Cpu, ViewMut, Workspace, ops::Product};
+
+    #[test]
+    fn packed_bytes_work_from_the_callers_memory() -> Result<()> {
+        let (cpu, shape, mut out) = (Cpu::with_threads(1)?, [3, 32], [0f32; 3]);
+        let weights = Weights::from_mxfp4(&cpu, &shape, &[0x22; 48], &[127, 128, 130])?;
+        let ((bytes, tag), size) = (weights.packed().unwrap(), weights.bytes());
+        let mut own = Buffer::zeros(&cpu, DType::U8, &[size + 1])?;
+        cpu.copy(bytes, own.view_mut().narrow(0, 0..size)?)?;
+        drop(weights);
+
+        let borrow = |range, tag| Weights::borrow_packed(&shape, own.view().narrow(0, range)?, tag);
+        let (x, weights) = (View::from_slice(&[1f32; 32], &[1, 32])?, borrow(0..size, tag)?);
+        let op = Product::dense(x, &weights, ViewMut::from_mut_slice(&mut out, &[1, 3])?);
+        let mut workspace = Workspace::new(&cpu, &[op.need()])?;
+        cpu.product(op, &mut workspace)?;
+        assert_eq!(out.map(f32::round), [32.0, 64.0, 256.0]);
+        for (range, tag, cause) in [(0..size - 1, tag, "shape"), (1..size + 1, tag, "aligned"), (0..size, 255, "tag")] {
+            assert!(borrow(range, tag).err().unwrap().to_string().contains(cause));
+        }
+        Ok(())
     }
 }
