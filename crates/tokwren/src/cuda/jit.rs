@@ -58,8 +58,9 @@ fn read_entry(path: &Path) -> Option<Vec<u8>> {
 fn write_entry(path: &Path, image: &[u8]) -> io::Result<()> {
     let folder = path.parent().unwrap_or(path);
     fs::create_dir_all(folder)?;
-    // The rename is atomic, so processes that start together never see half an entry.
-    let mut file = tempfile::NamedTempFile::new_in(folder)?;
+    // The rename is atomic, so processes that start together never see half an entry. The file has ordinary
+    // permissions, unlike a temporary one, so that a cache filled by one user serves the others.
+    let mut file = tempfile::Builder::new().make_in(folder, |path| fs::File::create_new(path))?;
     file.write_all(&[image, &hash(image).to_le_bytes()].concat())?;
     file.persist(path).map(drop).map_err(|error| error.error)
 }
@@ -107,6 +108,15 @@ mod tests {
             write_entry(&path, image).unwrap();
             assert_eq!(read_entry(&path).unwrap(), image);
         }
+    }
+
+    #[test]
+    fn an_entry_is_as_readable_as_any_new_file() {
+        let folder = tempfile::tempdir().unwrap();
+        let [entry, plain] = ["entry", "plain"].map(|name| folder.path().join(name));
+        write_entry(&entry, b"image").unwrap();
+        fs::write(&plain, b"").unwrap();
+        assert_eq!(entry.metadata().unwrap().permissions(), plain.metadata().unwrap().permissions());
     }
 
     #[test]
