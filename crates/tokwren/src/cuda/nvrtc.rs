@@ -16,6 +16,13 @@ pub(super) fn cache_folder() -> Option<PathBuf> {
     std::env::var_os("TOKWREN_CACHE").map(PathBuf::from).or_else(|| Some(dirs::cache_dir()?.join("tokwren")))
 }
 
+/// Whether one of NVIDIA's libraries can be loaded, by any of these names. cudarc's own test is left out of a build in
+/// which another crate, such as candle, has it link them.
+pub(super) fn is_present(names: &[&str]) -> bool {
+    // SAFETY: the library is NVIDIA's. It stays loaded, for cudarc to find again.
+    names.iter().any(|&name| unsafe { libloading::Library::new(name) }.map(std::mem::forget).is_ok())
+}
+
 /// The proof that NVRTC is loaded.
 #[derive(Clone, Copy)]
 pub(super) struct Nvrtc {
@@ -43,7 +50,7 @@ impl Nvrtc {
                     folder.iter().flat_map(|folder| libraries.map(|library| folder.join("nvidia").join(library)));
                 paths.filter_map(|path| libloading::Library::new(path).ok()).collect()
             });
-            if sys::is_culib_present() {
+            if is_present(&["libnvrtc.so", "libnvrtc.so.13", "libnvrtc.so.12", "nvrtc64_130_0.dll"]) {
                 sys::nvrtcVersion(&mut version.0, &mut version.1);
             }
         }
