@@ -125,8 +125,8 @@ pub trait Backend: Kernels {
         unsafe { self.copy_bytes(from.raw.address, to.raw.address, to.raw.bytes()) }
     }
 
-    /// Runs a step of ops as one unit. CUDA captures `step` in a graph on the first call and launches that graph
-    /// ever after; the others call `step` each time.
+    /// Runs a step of ops as one unit. A GPU back end records `step` on the first call and launches that recording
+    /// ever after; the CPU calls `step` each time.
     ///
     /// # Safety
     /// With one `recording`, `step` must always issue the same ops on the same memory, and nothing but ops. That

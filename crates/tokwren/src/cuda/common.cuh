@@ -197,7 +197,12 @@ INLINE void prefetch(const void* at) {
   asm volatile("{.reg .b16 unused; ld.relaxed.cta.global.u8 unused, [%0];}" ::"l"(at));
 }
 
-INLINE void prefetch_to_l2(const void* at) { asm volatile("prefetch.global.L2 [%0];" ::"l"(at)); }
+// Starts a run of bytes on its way to L2. Both ends are multiples of 16.
+INLINE void prefetch_to_l2(const void* from, int bytes) {
+#if __CUDA_ARCH__ >= 900
+  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
+#endif
+}
 
 // Waits for the kernel before this one, and then lets the next one start. So whatever a kernel does before this call
 // overlaps only its predecessor, and may read anything that was complete before that began.

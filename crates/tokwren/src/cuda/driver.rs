@@ -9,6 +9,7 @@ use std::{
 
 use cudarc::driver::sys::{self, CUdevice_attribute, CUfunction_attribute, CUlaunchAttributeID, CUresult};
 
+use super::nvrtc;
 use crate::{Error, Result, download::Landing};
 
 fn check(call: &str, result: CUresult) -> Result<()> {
@@ -69,7 +70,7 @@ impl Stream {
         let absent = |reason: String| Error::NoDevice(format!("CUDA is not available: {reason}"));
         // SAFETY: the library is NVIDIA's driver, and no call is made unless it is there.
         unsafe {
-            if !sys::is_culib_present() {
+            if !nvrtc::is_present(&["libcuda.so", "libcuda.so.1", "nvcuda.dll"]) {
                 return Err(absent("there is no NVIDIA driver (libcuda); install one from nvidia.com/drivers".into()));
             }
             call!(cuInit(0)).map_err(|error| absent(error.to_string()))?;

@@ -239,7 +239,7 @@ fn args(plan: &ProductPlan, group_size: usize, extra: &Extra, prepared: usize) -
         experts: plan.weights.experts as u32,
         top_k: plan.slots() as u32,
         group_size: group_size as u32,
-        early: (plan.weights.settled && routed.is_none_or(|routed| routed.settled)).into(),
+        early: routed.map_or(plan.weights.settled, |routed| routed.settled).into(),
         epsilon: plan.norm.map_or(0.0, |norm| norm.epsilon),
         scale: plan.scale,
         swiglu: [alpha, low, high, offset],
@@ -271,9 +271,7 @@ pub(super) unsafe fn run(
         Regime::Narrow(_) => false,
         Regime::Strips(_) => converted,
         // Every block converts its own activations, which beats a launch only for a few.
-        Regime::Stream(_) => {
-            converted && operands.x_parts == 1 && plan.tokens() > device.tuned("stream.converted", CONVERTED_TOKENS)
-        }
+        Regime::Stream(_) => converted && operands.x_parts == 1 && plan.tokens() > CONVERTED_TOKENS,
         Regime::Tiled(_) => converted || !x_is_aligned(&plan) || operands.padded_columns != plan.weights.columns,
     };
     if must_prepare {

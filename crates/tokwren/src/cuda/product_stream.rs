@@ -14,7 +14,7 @@ pub(super) struct Stream {
     stage_tiles: usize,
     octets: usize,
     stage_batch: usize,
-    operands: Operands,
+    refill_tiles: usize,
     fixed_bytes: usize,
     shared_bytes: usize,
 }
@@ -34,6 +34,8 @@ impl Stream {
         let in_flight =
             if packed { device.tuned("stream.packed_kib", ring_kib) } else { device.tuned("stream.plain_kib", 192) }
                 << 10;
+        // What an SM reads in the time that it takes to start on another group.
+        let refill_tiles = (device.tuned("stream.refill_kib", 64) << 10) / weight_tile_bytes;
         let most_tiles = if packed { device.tuned("stream.stage_tiles", stage_tiles) } else { 1 };
         let choices =
             [device.tuned("stream.warps", 16), 8, 4].into_iter().flat_map(|warps| [(warps, most_tiles), (warps, 1)]);
@@ -51,7 +53,7 @@ impl Stream {
                 stage_tiles,
                 octets,
                 stage_batch,
-                operands,
+                refill_tiles,
                 fixed_bytes,
                 shared_bytes,
             })
@@ -66,8 +68,7 @@ impl Stream {
             STAGE_BATCH: self.stage_batch,
             FIXED_BYTES: self.fixed_bytes,
             STAGE_TILES: self.stage_tiles,
-            EARLY_TILES: device.tuned(if self.operands.packed { "stream.packed_early" } else { "stream.plain_early" }, 0),
-            REFILL_TILES: (device.tuned("stream.refill_kib", 64) << 10) / self.operands.weight_tile_bytes,
+            REFILL_TILES: self.refill_tiles,
             READ_ONCE: device.tuned("read_once", 1),
         };
         let blocks = device.sms.min(row_tiles_in_all);

@@ -59,10 +59,8 @@ KERNEL(product_strips, THREADS, 1) {
   WarpShared* shared = reinterpret_cast<WarpShared*>(shared_memory);
   int me = warp(), first_row = blockIdx.x * 8 * STRIPS, rows = min(args.rows - first_row, 8 * STRIPS);
   // L2 is never stale, so even weights that are still being written can be asked for.
-  for (int row = me; row < rows; row += WARPS) {
-    for (int tile = lane(); tile < min(EARLY_TILES, COLUMN_TILES); tile += 32) {
-      prefetch_to_l2(args.weights.at(0, first_row + row) + tile * ROW_BYTES);
-    }
+  for (int row = me; lane() == 0 && row < rows; row += WARPS) {
+    prefetch_to_l2(args.weights.at(0, first_row + row), min(EARLY_TILES * TILE_COLUMNS, COLUMNS) * sizeof(Operand));
   }
   await_inputs();
   auto copy = [&](Stage& stage, int tile) {

@@ -41,7 +41,8 @@ impl Strips {
             WARPS: self.warps,
             STAGES: self.stages,
             RING_BYTES: self.ring_bytes(),
-            EARLY_TILES: device.tuned("strips.early", self.warps * self.stages),
+            // More than this would only compete with the kernel before.
+            EARLY_TILES: device.tuned("strips.early", 12),
             READ_ONCE: device.tuned("read_once", 1),
         };
         let shared_bytes = device.shared_to_fit_only(1, self.ring_bytes());

@@ -1,5 +1,5 @@
-// Groups slots by expert, in one block: a stable counting sort in which each warp takes a run of the slots. With few
-// tokens it first does the router's top-k as well, a warp to a token, which saves a launch.
+// Groups slots by expert, in one block: a stable counting sort in which each warp takes a run of the slots. With up to
+// 32 tokens it does the router's top-k as well, a warp to a token, and an expert's tokens are then the bits of a word.
 #include "groups.cuh"
 #include "rank.cuh"
 
@@ -15,15 +15,59 @@ struct Args {
 
 constexpr int THREADS = 32 * WARPS, BINS = EXPERTS + 1, OWN_BINS = ceil_div(BINS, THREADS);
 
+// Lists an expert's groups from `index` on. They are equal in size, which pads them least.
+INLINE void list_groups(const Args& args, int index, int groups, int expert, int first, int slots) {
+  for (; groups > 0; groups--) {
+    int size = ceil_div(slots, groups);
+    args.groups->list[index++] = {expert, first, size};
+    first += size, slots -= size;
+  }
+}
+
+#if FROM_LOGITS
+
+KERNEL(route, THREADS) {
+  constexpr int OWN = ceil_div(EXPERTS, 32);
+  __shared__ u32 tokens_of[32 * OWN];
+  for (int expert = threadIdx.x; expert < 32 * OWN; expert += THREADS) tokens_of[expert] = 0;
+  __syncthreads();
+  await_inputs();
+  int token = warp();
+  bool has_slot = token < args.tokens && lane() < SLOTS;
+  Choice choice = warp_top_k<OWN>(args.logits.at(min(token, args.tokens - 1)), EXPERTS, SLOTS, 1, true);
+  if (has_slot) {
+    atomicOr(&tokens_of[choice.id], 1u << token);
+    args.ids(token, lane()) = choice.id, args.weights(token, lane()) = choice.probability;
+  }
+  __syncthreads();
+
+  // Every warp finds where each expert's slots begin, and the first also where its groups do.
+  int slots_before = 0, groups_before = 0;
+  _Pragma("unroll 4") for (int round = 0; round < OWN; round++) {
+    u32 tokens = tokens_of[32 * round + lane()];
+    int size = __popc(tokens), end = slots_before + warp_scan(size);
+    int place = __shfl_sync(ALL_LANES, end - __popc(tokens >> token), choice.id);
+    if (has_slot && choice.id / 32 == round) args.slots[place] = token * SLOT_STRIDE + lane();
+    slots_before = __shfl_sync(ALL_LANES, end, 31);
+    if (token > 0) continue;
+    int groups = ceil_div(size, args.group_size), last = groups_before + warp_scan(groups);
+    list_groups(args, last - groups, groups, 32 * round + lane(), end - size, size);
+    groups_before = __shfl_sync(ALL_LANES, last, 31);
+  }
+  if (threadIdx.x == 0) args.groups->count = groups_before;
+}
+
+#else
+
 // A slot as it is listed, and its expert: EXPERTS if the id is out of range, and BINS past the last slot.
 struct Routed {
   u32 listed, bin;
 
   INLINE Routed() {}
-  INLINE Routed(const Args& args, const u16* chosen, u32 flat, u32 end) {
+  INLINE Routed(const Args& args, u32 flat, u32 end) {
     u32 token = flat / SLOTS, slot = flat % SLOTS;
     listed = token * SLOT_STRIDE + slot;
-    bin = flat >= end ? BINS : args.logits ? chosen[flat] : min(u32(args.ids(token, slot)), u32(EXPERTS));
+    bin = flat >= end ? BINS : min(u32(args.ids(token, slot)), u32(EXPERTS));
   }
 };
 
@@ -43,22 +87,14 @@ INLINE void group_in_warp(const Args& args, Routed own) {
 
 KERNEL(route, THREADS) {
   __shared__ int places[WARPS][BINS], warp_totals[2][WARPS];
-  __shared__ u16 chosen[FUSED_TOKENS * SLOTS];
   int me = warp(), count = args.tokens * SLOTS, run = round_up(ceil_div(count, WARPS), 32);
   int begin = min(me * run, count), end = min(begin + run, count);
   for (int bin = lane(); bin < BINS; bin += 32) places[me][bin] = 0;
+  __syncwarp();
   await_inputs();
 
-  for (int token = me; args.logits && token < args.tokens; token += WARPS) {
-    Choice choice = warp_top_k<ceil_div(EXPERTS, 32)>(args.logits.at(token), EXPERTS, SLOTS, 1, true);
-    if (lane() >= SLOTS) continue;
-    chosen[token * SLOTS + lane()] = args.ids(token, lane()) = choice.id;
-    args.weights(token, lane()) = choice.probability;
-  }
-  __syncthreads();
-
   if (count <= 32) {
-    if (me == 0) group_in_warp(args, Routed(args, chosen, lane(), count));
+    if (me == 0) group_in_warp(args, Routed(args, lane(), count));
     return;
   }
 
@@ -67,7 +103,7 @@ KERNEL(route, THREADS) {
     constexpr int BATCH = 4;
     for (int first = begin; first < end; first += 32 * BATCH) {
       Routed batch[BATCH];
-      UNROLL for (int i = 0; i < BATCH; i++) batch[i] = Routed(args, chosen, first + 32 * i + lane(), end);
+      UNROLL for (int i = 0; i < BATCH; i++) batch[i] = Routed(args, first + 32 * i + lane(), end);
       UNROLL for (int i = 0; i < BATCH && first + 32 * i < end; i++) {
         auto [listed, bin] = batch[i];
         u32 peers = __match_any_sync(ALL_LANES, bin);
@@ -99,13 +135,9 @@ KERNEL(route, THREADS) {
   UNROLL for (int j = 0; j < 2; j++) before[j] +=
       __reduce_add_sync(ALL_LANES, lane() < me ? warp_totals[j][lane()] : 0);
   UNROLL for (int i = 0; i < OWN_BINS && threadIdx.x * OWN_BINS + i < BINS; i++) {
-    int bin = threadIdx.x * OWN_BINS + i, first = before[0];
-    // An expert's groups are equal in size, which pads them least.
-    for (int left = sizes[i], groups = groups_in(i); groups > 0; groups--) {
-      int size = ceil_div(left, groups);
-      args.groups->list[before[1]++] = {bin, first, size};
-      first += size, left -= size;
-    }
+    int bin = threadIdx.x * OWN_BINS + i;
+    list_groups(args, before[1], groups_in(i), bin, before[0], sizes[i]);
+    before[1] += groups_in(i);
     UNROLL for (auto& counts : places) {
       int size = counts[bin];
       counts[bin] = before[0], before[0] += size;
@@ -115,3 +147,5 @@ KERNEL(route, THREADS) {
   __syncthreads();
   deal([&](int listed, int place) { args.slots[place] = listed; });
 }
+
+#endif

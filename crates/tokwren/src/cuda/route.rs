@@ -44,7 +44,7 @@ pub(super) struct Routed {
     pub most_groups: usize,
     /// If set, there are no groups: each product takes this top-k of one token for itself, and the first writes it.
     pub router: Option<TopKPlan>,
-    /// Another kernel has been launched since, so the next one starts with the groups complete.
+    /// Another kernel has been launched since, so the next one starts with the groups and the weights complete.
     pub settled: bool,
 }
 
@@ -61,9 +61,7 @@ pub(super) unsafe fn run(
 ) -> Result<Routed> {
     let (count, experts, group_size) = (plan.tokens() * plan.slots(), plan.weights.experts, regime.group_size());
     let most_groups = count.min(count / group_size + experts + 1);
-    if let (&Source::Router(&router), Regime::Stream(_), 1) =
-        (&source, regime, plan.tokens() * cuda.device.tuned("route.alone", 1))
-    {
+    if let (&Source::Router(&router), Regime::Stream(_), 1) = (&source, regime, plan.tokens()) {
         return Ok(Routed { groups: 0, slots: 0, most_groups, router: Some(router), settled: false });
     }
     let routed = Routed {
@@ -87,15 +85,16 @@ pub(super) unsafe fn run(
         group_size: group_size as u32,
         list_strays: list_strays.into(),
     };
-    // Each warp has a count for every expert, within the 48 KB of static shared memory.
+    // A warp takes a token's logits; or else has a count for every expert, within the 48 KB of static shared memory.
     let warps: usize = match (plan.tokens(), experts) {
         (..=4, _) => 4,
+        (tokens, _) if logits.is_some() => tokens.next_power_of_two(),
         (..=256, ..=512) | (_, 257..=512) => 16,
         (_, ..=256) => 32,
         _ => 8,
     };
     let constants =
-        constants!(Logit: logits, EXPERTS: experts, WARPS: warps, SLOTS: plan.slots(), FUSED_TOKENS: FUSED_TOKENS);
+        constants!(Logit: logits, EXPERTS: experts, WARPS: warps, SLOTS: plan.slots(), FROM_LOGITS: logits.is_some());
     // SAFETY: the arguments are those of a validated plan, and the scratch has a group and a place for each slot.
     unsafe { cuda.launch("route", constants, Grid::new(1, 32 * warps), &args)? };
     Ok(routed)

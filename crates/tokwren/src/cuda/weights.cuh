@@ -38,11 +38,6 @@ struct WeightCursor {
       copy_async<16, READ_ONCE>(reinterpret_cast<char*>(to.scales[slot]) + 16 * lane(), scales);
     codes += 512 * COUNT, scales += 32 * COUNT;
   }
-
-  INLINE void prefetch_next(const Args&, int count) const {
-    for (int byte = 128 * lane(); byte < 512 * count; byte += 128 * 32) prefetch_to_l2(codes - 16 * lane() + byte);
-    if (16 * lane() < 32 * count) prefetch_to_l2(scales);
-  }
 };
 
 struct WeightTile {
@@ -108,14 +103,6 @@ struct WeightCursor {
                                         matrix + row * args.weights.stride[1] + along, valid);
     }
     if (++column_tile == COLUMN_TILES) column_tile = 0, first_row += TILE_ROWS;
-  }
-
-  INLINE void prefetch_next(const Args& args, int count) const {
-    for (int i = lane(); i < TILE_ROWS * count; i += 32) {
-      u32 tile = column_tile + i / TILE_ROWS;
-      int row = min(first_row + tile / COLUMN_TILES * TILE_ROWS + i % TILE_ROWS, args.rows - 1);
-      prefetch_to_l2(matrix + row * args.weights.stride[1] + tile % COLUMN_TILES * WeightRows::STRIDE);
-    }
   }
 };
 
