@@ -76,6 +76,8 @@ SIZES = {"vocab_size": 301, "hidden_size": 96, "num_hidden_layers": 3, "intermed
 HEADS = {"num_attention_heads": 6, "num_key_value_heads": 2, "bos_token_id": 1, "eos_token_id": 2}
 EXPERTS = {"num_local_experts": 5, "num_experts_per_tok": 2}
 LLAMA3 = {"rope_type": "llama3", "rope_theta": 5e3, "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}
+# Over the published original context of 4,096, a rounded range would need thousands of tokens to show.
+YARN = {"rope_type": "yarn", "rope_theta": 15e4, "factor": 32.0, "truncate": False}
 CONFIGS = {
     "llama": lambda: hf.LlamaConfig(
         **SIZES, **HEADS, attention_bias=True, mlp_bias=True,
@@ -85,7 +87,10 @@ CONFIGS = {
         **SIZES, **HEADS, **EXPERTS, tie_word_embeddings=True,
         embedding_multiplier=3.0, attention_multiplier=0.2, residual_multiplier=0.6, logits_scaling=0.7,
     ),
-    "gpt-oss": lambda: hf.GptOssConfig(**SIZES, **HEADS, **EXPERTS, head_dim=40, sliding_window=37),
+    "gpt-oss": lambda: hf.GptOssConfig(
+        **SIZES, **HEADS, **EXPERTS, head_dim=40, sliding_window=37, max_position_embeddings=8192,
+        rope_parameters=YARN | {"original_max_position_embeddings": 256},
+    ),
     "gpt-oss-one-kv-head": lambda: hf.GptOssConfig(
         **SIZES | {"hidden_size": 160, "intermediate_size": 32}, num_attention_heads=7, num_key_value_heads=1,
         head_dim=24, sliding_window=16, num_local_experts=37, num_experts_per_tok=3,

@@ -82,3 +82,21 @@ fn what_the_hub_will_not_give_is_one_clear_line() {
     fails(&mut run("test/gated", &hub, &home), "set HF_TOKEN");
     fails(&mut run("test/tiny", &unreachable(), &home), "check the network");
 }
+
+/// gpt-oss's repository also holds its weights in `original/` and in `metal/`.
+#[test]
+fn a_sharded_model_asks_only_for_what_its_index_lists() {
+    let (model, shard, mut asked) = (model(), "model-00000-of-00002.safetensors", Vec::new());
+    let index = serde_json::json!({"weight_map": {"lm_head.weight": shard, "model.norm.weight": shard}});
+    fs::rename(model.path().join("model.safetensors"), model.path().join(shard)).unwrap();
+    fs::write(model.path().join("model.safetensors.index.json"), index.to_string()).unwrap();
+    let find = |name: &str| {
+        asked.push(name.to_owned());
+        Ok::<_, tokwren_engine::Error>(Some(model.path().join(name)).filter(|path| path.exists()))
+    };
+    tokwren_engine::Checkpoint::open_with(find).unwrap();
+    assert_eq!(
+        asked,
+        ["config.json", "generation_config.json", "model.safetensors", "model.safetensors.index.json", shard]
+    );
+}

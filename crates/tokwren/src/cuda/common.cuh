@@ -183,6 +183,16 @@ INLINE float warp_max(float x) {
   return x;
 }
 
+// The sum over a block. A kernel may take only one, since nothing guards the shared memory for another.
+template <int BLOCK_WARPS>
+INLINE float block_sum(float x) {
+  __shared__ float of_warp[BLOCK_WARPS];
+  x = warp_sum(x);
+  if (lane() == 0) of_warp[threadIdx.x / 32] = x;
+  __syncthreads();
+  return warp_sum(lane() < BLOCK_WARPS ? of_warp[lane()] : 0);
+}
+
 // The sum over the lanes up to and including this one.
 INLINE int warp_scan(int x) {
   UNROLL for (int step = 1; step < 32; step *= 2) {

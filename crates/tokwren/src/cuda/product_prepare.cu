@@ -3,7 +3,6 @@
 #include "product.cuh"
 
 KERNEL(product_prepare, THREADS) {
-  __shared__ float warp_squares[THREADS / 32];
   await_inputs();
   const X* row = args.x.at(blockIdx.x / args.inputs_per_token, blockIdx.x % args.inputs_per_token);
   auto each = [&](auto use) {
@@ -17,10 +16,8 @@ KERNEL(product_prepare, THREADS) {
   if constexpr (NORM) {
     float squares = 0;
     each([&](const Eight& eight, int) { squares += eight.squares(); });
-    squares = warp_sum(squares);
-    if (lane() == 0) warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    factor = inverse_rms(args, warp_sum(lane() < THREADS / 32 ? warp_squares[lane()] : 0));
+
+    factor = inverse_rms(args, block_sum<THREADS / 32>(squares));
   }
   Operand* prepared = args.prepared + i64(blockIdx.x) * X_PARTS * PADDED_COLUMNS;
   each([&](const Eight& eight, int column) { eight.store(prepared + column, PADDED_COLUMNS, factor); });

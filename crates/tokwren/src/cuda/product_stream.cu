@@ -112,7 +112,7 @@ INLINE void run(const Args& args, const Group& group, int first_tile, int row_ti
   };
   // Weights go first if there is time to spare, and otherwise the activations, which would queue behind them.
   if (must_wait || !COPIED_INPUTS) fill_ring();
-  
+
   must_wait ? await_inputs() : __syncthreads();
   if (HEAD_DIM && args.heads.pairs) prefetch(args.heads.positions.at(group.first));
   stage_inputs(args, shared, group);

@@ -11,7 +11,6 @@ struct Args {
 };
 
 KERNEL(rows, THREADS) {
-  __shared__ float warp_squares[THREADS / 32];
   await_inputs();
   u32 id = args.ids ? args.ids(blockIdx.x) : blockIdx.x;
   const X* x = args.x.at(id);
@@ -19,10 +18,8 @@ KERNEL(rows, THREADS) {
   if (args.gain) {
     float squares = 0;
     _Pragma("unroll 4") for (int i = threadIdx.x; i < args.width; i += THREADS) squares += widen(x[i]) * widen(x[i]);
-    squares = warp_sum(squares);
-    if (lane() == 0) warp_squares[threadIdx.x / 32] = squares;
-    __syncthreads();
-    factor *= rsqrtf(warp_sum(lane() < THREADS / 32 ? warp_squares[lane()] : 0) / args.width + args.epsilon);
+
+    factor *= rsqrtf(block_sum<THREADS / 32>(squares) / args.width + args.epsilon);
   }
   // Loads come before stores, because the compiler cannot know that they do not overlap.
   constexpr int BATCH = 4;
