@@ -1,0 +1,97 @@
+"""Attention over a KV cache."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from . import _kernels
+from ._kernels import shape_of
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    lengths: Tensor | None = None,
+    page_table: Tensor | None = None,
+    query_offsets: Tensor | None = None,
+    starts: Tensor | None = None,
+    scale: float | None = None,
+    query_positions: Tensor | None = None,
+    max_queries: int | None = None,
+    window: int | None = None,
+    sinks: Tensor | None = None,
+    soft_cap: float | None = None,
+    alibi_slopes: Tensor | None = None,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+    batch_invariant: bool = False,
+    return_lse: bool = False,
+    out: Tensor | None = None,
+) -> Any:
+    """Causal attention of each sequence's queries over its cached keys and values.
+
+    A sequence's queries are its last tokens, and one that sees no key gives zeros.
+
+    Args:
+        q: `[tokens, q_heads, head_dim]`, with a `head_dim` that is a multiple of 8.
+        k, v: `[sequences or pages, kv_heads, slots, head_dim]`, with any outer strides, in the dtype of `q` or, under
+            16-bit queries, in float8. A 5-D `k` is key-packed: `[pages, kv_heads, head_dim / x, slots, x]`.
+        lengths: `[sequences]`, each one's keys, those of its queries included. By default every slot is a key.
+        page_table: `[sequences, pages per sequence]`.
+        query_offsets: `[sequences + 1]`, where each one's queries begin. By default they have equally many.
+        starts: `[sequences]`, the first visible key, as in a left-padded batch.
+        scale: what scores are multiplied by; `head_dim ** -0.5` by default.
+        query_positions: `[tokens]`, counted from this cache's first key. They may lie outside the cache.
+        max_queries: the most queries that one sequence has under `query_offsets`. It only chooses kernels.
+        window: the most keys that a query sees, its own included.
+        sinks: `[q_heads]`, logits that join the denominator and have no value.
+        soft_cap: scores become `soft_cap * tanh(score / soft_cap)`.
+        alibi_slopes: `[q_heads]`; scores gain `slope * (key - position)`.
+        k_scale, v_scale: float32, one value or `[kv_heads]`, that an 8-bit cache's values are multiplied by.
+        batch_invariant: makes a sequence's bits independent of the others in its batch.
+        return_lse: also return each query's natural log-sum-exp, float32 `[tokens, q_heads]`.
+        out: where to write, in any float dtype.
+
+    Returns:
+        The output, shaped like `q`; or with `return_lse`, the output and the log-sum-exp.
+    """
+    if out is None:
+        out = torch.empty_like(q, memory_format=torch.contiguous_format)
+    lse = q.new_empty(*shape_of("attention", "q", q, 3)[:2], dtype=torch.float32) if return_lse else None
+    _kernels.attention(
+        q, k, v, lengths, page_table, query_offsets, query_positions, starts, sinks, alibi_slopes, k_scale, v_scale,
+        scale, max_queries, window, soft_cap, batch_invariant, out, lse,
+    )  # fmt: skip
+    return (out, lse) if return_lse else out
+
+
+def write_cache(
+    k_new: Tensor,
+    v_new: Tensor,
+    k: Tensor,
+    v: Tensor,
+    slots: Tensor,
+    *,
+    k_scale: Tensor | None = None,
+    v_scale: Tensor | None = None,
+) -> None:
+    """Puts `k_new` and `v_new`, each `[tokens, kv_heads, head_dim]`, into a cache of any layout that `attention` reads.
+
+    Token `t` goes to place `slots[t] % n` of page (or sequence) `slots[t] // n`, where `n` is the length of the cache's
+    slot axis. A slot out of range is skipped. An 8-bit cache stores a value divided by its scale, and saturates.
+    """
+    _kernels.write_cache(k_new, v_new, slots, k_scale, v_scale, k, v)
+
+
+def merge_attention(outputs: Tensor, lses: Tensor) -> tuple[Tensor, Tensor]:
+    """The output and log-sum-exp of a whole context, from those of its parts, which are stacked on the first axis.
+
+    A part whose log-sum-exp is -inf is ignored. Sinks must have gone to exactly one part.
+    """
+    _, tokens, heads, dim, *_ = shape_of("merge_attention", "outputs", outputs, 4)
+    out, lse = outputs.new_empty(tokens, heads, dim), outputs.new_empty(tokens, heads, dtype=torch.float32)
+    _kernels.merge_attention(outputs, lses, out, lse)
+    return out, lse

@@ -1,0 +1,202 @@
+"""A layer of experts, and the ops that read it."""
+
+from dataclasses import dataclass
+from math import inf
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.types import Device
+
+from . import _kernels, _native
+from ._kernels import shape_of
+from ._mxfp4 import flat_on_cpu, quantize_mxfp4, weights_shape
+
+_OP = "experts"
+
+
+@dataclass(frozen=True, kw_only=True)
+class SwiGLU:
+    """`gate * sigmoid(alpha * gate) * (up + offset)`, after `gate = min(gate, high)` and `up = clamp(up, low, high)`.
+
+    The rows of a `gate_up` matrix are all gates and then all ups, or if `interleaved`, a gate and its up in turn.
+    """
+
+    alpha: float = 1.0
+    low: float = -inf
+    high: float = inf
+    offset: float = 0.0
+    interleaved: bool = False
+
+
+SILU = SwiGLU()
+"""The activation and row order of Granite, Llama and most others."""
+GPT_OSS = SwiGLU(alpha=1.702, low=-7.0, high=7.0, offset=1.0, interleaved=True)
+"""The activation and row order of gpt-oss."""
+
+
+class _Matrix(NamedTuple):
+    """The arguments by which a native op takes weights."""
+
+    data: Tensor
+    packing: tuple[int, int, int, int] | None
+    bias: Tensor | None
+
+
+def _check_shapes(
+    gate_up: tuple[int, ...], down: tuple[int, ...], gate_up_bias: Tensor | None, down_bias: Tensor | None
+) -> None:
+    if len(gate_up) != 3 or gate_up[1] % 2:
+        raise ValueError(f"{_OP}: gate_up has shape {list(gate_up)}, expected [experts, 2 * intermediate, hidden]")
+    count, rows, hidden = gate_up
+    shapes: list[tuple[str, tuple[int, ...], tuple[int, ...]]] = [("down", down, (count, hidden, rows // 2))]
+    for name, bias, width in (("gate_up_bias", gate_up_bias, rows), ("down_bias", down_bias, hidden)):
+        if bias is not None:
+            shapes.append((name, shape_of(_OP, name, bias, 0), (count, width)))
+    for name, have, want in shapes:
+        if have != want:
+            raise ValueError(f"{_OP}: {name} has shape {list(have)}, but gate_up calls for {list(want)}")
+
+
+def _interleave(rows: Tensor, activation: SwiGLU) -> Tensor:
+    """`[experts, 2 * intermediate, ...]` in the order that the kernels read."""
+    return rows if activation.interleaved else rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
+
+
+def _place(tensor: Tensor | None, device: Device) -> Tensor | None:
+    return None if tensor is None else tensor.detach().to(device).contiguous()
+
+
+def _pack(blocks: Tensor, scales: Tensor, bias: Tensor | None, device: Device) -> _Matrix:
+    count, rows, columns = weights_shape(_OP, "", blocks, scales)
+    beside = torch.empty(0, device=device)
+    data, tag = _native.pack((count, rows, columns), flat_on_cpu(blocks), flat_on_cpu(scales), beside)
+    return _Matrix(data, (count, rows, columns, tag), _place(bias, device))
+
+
+class Experts:
+    """The weights of one layer's experts, from `from_mxfp4` or `from_dense`.
+
+    They stay on the device that they were made for: MXFP4 is packed into that device's own layout, and is not saved.
+
+    Attributes:
+        count, hidden, intermediate: the layer's sizes.
+    """
+
+    def __init__(self, gate_up: _Matrix, down: _Matrix, activation: SwiGLU) -> None:
+        self._gate_up, self._down = gate_up, down
+        self._activation = [activation.alpha, activation.low, activation.high, activation.offset]
+        sizes: tuple[int, ...] = down.packing or down.data.shape
+        self.count, self.hidden, self.intermediate = sizes[:3]
+
+    @classmethod
+    def from_mxfp4(
+        cls,
+        gate_up_blocks: Tensor,
+        gate_up_scales: Tensor,
+        down_blocks: Tensor,
+        down_scales: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        *,
+        activation: SwiGLU = GPT_OSS,
+        device: Device = None,
+    ) -> "Experts":
+        """Packs tensors as gpt-oss publishes them, for `device` or else for their own. They stay 4.25 bits a weight.
+
+        Blocks are uint8 `[experts, rows, columns / 32, 16]`, scales uint8 `[experts, rows, columns / 32]`, and biases
+        `[experts, rows]`. `gate_up` has `2 * intermediate` rows, and `down` has `hidden`.
+        """
+        gate_up = weights_shape(_OP, "gate_up_", gate_up_blocks, gate_up_scales)
+        _check_shapes(gate_up, weights_shape(_OP, "down_", down_blocks, down_scales), gate_up_bias, down_bias)
+        device = gate_up_blocks.device if device is None else device
+        blocks, scales = _interleave(gate_up_blocks, activation), _interleave(gate_up_scales, activation)
+        bias = None if gate_up_bias is None else _interleave(gate_up_bias, activation)
+        return cls(_pack(blocks, scales, bias, device), _pack(down_blocks, down_scales, down_bias, device), activation)
+
+    @classmethod
+    def from_dense(
+        cls,
+        gate_up: Tensor,
+        down: Tensor,
+        gate_up_bias: Tensor | None = None,
+        down_bias: Tensor | None = None,
+        *,
+        activation: SwiGLU,
+        quantize: Literal["mxfp4"] | None = None,
+        device: Device = None,
+    ) -> "Experts":
+        """Takes `gate_up` as `[experts, 2 * intermediate, hidden]` and `down` as `[experts, hidden, intermediate]`.
+
+        Without `quantize`, a tensor that is contiguous, in the kernels' row order and on `device` is used as it lies.
+        """
+        _check_shapes(shape_of(_OP, "gate_up", gate_up, 0), shape_of(_OP, "down", down, 0), gate_up_bias, down_bias)
+        device = gate_up.device if device is None else device
+        if quantize == "mxfp4":
+            blocks_and_scales = *quantize_mxfp4(gate_up.cpu()), *quantize_mxfp4(down.cpu())
+            return cls.from_mxfp4(*blocks_and_scales, gate_up_bias, down_bias, activation=activation, device=device)
+        if quantize is not None:
+            raise ValueError(f"{_OP}: quantize is {quantize!r}, expected 'mxfp4' or None")
+        bias = None if gate_up_bias is None else _interleave(gate_up_bias, activation)
+        first = _Matrix(_place(_interleave(gate_up, activation), device), None, _place(bias, device))
+        return cls(first, _Matrix(_place(down, device), None, _place(down_bias, device)), activation)
+
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self._down.data.device
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that the weights take, biases aside."""
+        return int(self._gate_up.data.nbytes + self._down.data.nbytes)
+
+
+def _checked(op: str, experts: Experts) -> Experts:
+    if not isinstance(experts, Experts):
+        raise TypeError(f"{op}: experts is of type {type(experts).__name__}, expected tokwren.Experts")
+    return experts
+
+
+def _layer(x: Tensor, experts: Experts, ids: Tensor | None, weights: Tensor, top_k: int, out: Tensor | None) -> Tensor:
+    _checked("moe", experts)
+    if out is None:
+        out = torch.empty_like(x, memory_format=torch.contiguous_format)
+    _kernels.moe(x, ids, weights, top_k, *experts._gate_up, *experts._down, experts._activation, out)
+    return out
+
+
+def moe(x: Tensor, experts: Experts, ids: Tensor, weights: Tensor, *, out: Tensor | None = None) -> Tensor:
+    """The layer: for each row of `x`, the sum of its experts' outputs, times their weights.
+
+    `x` and the result are `[tokens, hidden]`; `ids` and `weights` are `[tokens, slots]`. An id out of range contributes
+    zero, which is how experts are sharded. `out` may have any float dtype.
+    """
+    shape_of("moe", "ids", ids, 2)
+    return _layer(x, experts, ids, weights, 0, out)
+
+
+def moe_from_logits(x: Tensor, experts: Experts, logits: Tensor, top_k: int, *, out: Tensor | None = None) -> Tensor:
+    """`moe` on `softmax_topk(logits, top_k, renormalize=True)`, in one call. `logits` is `[tokens, experts]`."""
+    return _layer(x, experts, None, logits, top_k, out)
+
+
+def _product(x: Tensor, ids: Tensor, matrix: _Matrix, activation: list[float] | None, width: int) -> Tensor:
+    shape_of("product", "x", x, 2)
+    tokens, slots, *_ = shape_of("product", "ids", ids, 2)
+    out = x.new_empty(tokens, slots, width)
+    _kernels.expert_product(x, ids, *matrix, activation, out)
+    return out
+
+
+def expert_gate_up(x: Tensor, experts: Experts, ids: Tensor) -> Tensor:
+    """The layer's first product, with its bias and activation: `[tokens, hidden]` to `[tokens, slots, intermediate]`.
+
+    Slot `s` of token `t` uses expert `ids[t, s]`, and an id out of range gives zeros.
+    """
+    return _product(x, ids, _checked("product", experts)._gate_up, experts._activation, experts.intermediate)
+
+
+def expert_down(x: Tensor, experts: Experts, ids: Tensor) -> Tensor:
+    """The layer's second product, with its bias: `[tokens, slots, intermediate]` to `[tokens, slots, hidden]`."""
+    return _product(x, ids, _checked("product", experts)._down, None, experts.hidden)

@@ -1,0 +1,13 @@
+from collections.abc import Callable
+
+from torch import Tensor
+
+MAX_AXIS: int
+MAX_TOP_K: int
+
+def pack(shape: tuple[int, int, int], blocks: Tensor, scales: Tensor, beside: Tensor) -> tuple[Tensor, int]: ...
+def quantize(weights: Tensor, blocks: Tensor, scales: Tensor) -> None: ...
+def dequantize(blocks: Tensor, scales: Tensor, out: Tensor) -> None: ...
+
+# The ops, whose arguments are the schemas in _kernels.py.
+def __getattr__(name: str) -> Callable[..., None]: ...

@@ -1,0 +1,65 @@
+"""Experts and contexts that are sharded over the ranks of a `torch.distributed` group, on NCCL or gloo.
+
+Every rank passes the same tokens and gets the whole result. Parts travel in float32, and are rounded once.
+"""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+import tokwren
+
+__all__ = ["attention", "moe", "shard"]
+
+
+def shard(count: int, group: dist.ProcessGroup | None = None) -> slice:
+    """This rank's share of `count` experts or keys. Shares are in rank order, and differ in size by at most one."""
+    rank, ranks = dist.get_rank(group), dist.get_world_size(group)
+    return slice(count * rank // ranks, count * (rank + 1) // ranks)
+
+
+def moe(
+    x: Tensor,
+    experts: tokwren.Experts,
+    ids: Tensor,
+    weights: Tensor,
+    *,
+    first_expert: int,
+    group: dist.ProcessGroup | None = None,
+) -> Tensor:
+    """`tokwren.moe` for a layer of which this rank's `experts` are those from `first_expert` on.
+
+    `ids` count over the whole layer.
+    """
+    out = tokwren.moe(x, experts, ids - first_expert, weights, out=x.new_empty(x.shape, dtype=torch.float32))
+    dist.all_reduce(out, group=group)
+    return out.to(x.dtype)
+
+
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    query_positions: Tensor,
+    sinks: Tensor | None = None,
+    group: dist.ProcessGroup | None = None,
+    **options: Any,
+) -> Tensor:
+    """`tokwren.attention` over a context of which this rank's `k` and `v` hold one stretch.
+
+    `query_positions`, and any `lengths` and `starts`, count from the first key of that stretch. Every rank passes the
+    same `sinks`. The other options are those of `tokwren.attention`, but for `out` and `return_lse`.
+    """
+    sinks = sinks if dist.get_rank(group) == 0 else None
+    out = q.new_empty(q.shape, dtype=torch.float32)
+    _, lse = tokwren.attention(
+        q, k, v, query_positions=query_positions, sinks=sinks, out=out, return_lse=True, **options
+    )
+    # Each log-sum-exp rides behind its output, so that one collective moves both.
+    part = torch.cat([out, lse.unsqueeze(2)], 2)
+    parts = part.new_empty(dist.get_world_size(group), *part.shape)
+    dist.all_gather(list(parts), part, group=group)
+    return tokwren.merge_attention(parts[..., :-1], parts[..., -1])[0].to(q.dtype)

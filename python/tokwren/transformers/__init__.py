@@ -1,0 +1,12 @@
+"""tokwren inside Hugging Face transformers. Importing this module registers `attn_implementation="tokwren"`."""
+
+from transformers import AttentionInterface, AttentionMaskInterface
+
+from ._attention import attend, describe_mask
+from ._experts import swap_experts
+from ._loading import from_pretrained
+
+__all__ = ["from_pretrained", "swap_experts"]
+
+AttentionInterface.register("tokwren", attend)
+AttentionMaskInterface.register("tokwren", describe_mask)

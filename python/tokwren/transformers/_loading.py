@@ -1,0 +1,61 @@
+"""Loading a model whose MXFP4 experts are never dequantised, through a quantisation method of our own."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, Literal
+
+import torch.distributed as dist
+from torch import nn
+from torch.types import Device
+from transformers import AutoConfig, AutoModelForCausalLM
+from transformers.models.gpt_oss.modeling_gpt_oss import GptOssExperts
+from transformers.quantizers import HfQuantizer, register_quantization_config, register_quantizer
+from transformers.utils.quantization_config import QuantizationConfigMixin
+
+from ._experts import PublishedExperts, swap_experts
+
+_METHOD = "tokwren"
+_HUB_OPTIONS = "cache_dir", "force_download", "local_files_only", "revision", "subfolder", "token"
+
+
+@register_quantization_config(_METHOD)
+@dataclass
+class _Config(QuantizationConfigMixin):
+    quant_method: str = _METHOD
+
+
+@register_quantizer(_METHOD)
+class _KeepPacked(HfQuantizer):
+    is_compileable, is_trainable = True, False
+
+    def is_serializable(self) -> bool:
+        return False
+
+    def _process_model_before_weight_loading(self, model: nn.Module, **_: object) -> None:
+        for name, module in list(model.named_modules()):
+            if isinstance(module, GptOssExperts):
+                model.set_submodule(name, PublishedExperts(module))
+
+
+def from_pretrained(
+    name: str | os.PathLike[str],
+    *,
+    quantize: Literal["mxfp4"] | None = None,
+    device: Device = "cpu",
+    group: dist.ProcessGroup | None = None,
+    **options: Any,
+) -> Any:
+    """Loads a gpt-oss or GraniteMoe model onto `device`, with tokwren's attention and experts.
+
+    Published MXFP4 experts stay packed throughout. `quantize` and `group` are as for `swap_experts`, and the other
+    options go to `AutoModelForCausalLM.from_pretrained`.
+    """
+    config = AutoConfig.from_pretrained(name, **{key: options[key] for key in _HUB_OPTIONS if key in options})
+    if (getattr(config, "quantization_config", None) or {}).get("quant_method") == "mxfp4":
+        config.quantization_config = {"quant_method": _METHOD}
+    options = {"attn_implementation": "tokwren", **options}
+    model, report = AutoModelForCausalLM.from_pretrained(name, config=config, output_loading_info=True, **options)
+    # transformers would leave such a tensor as it found the memory.
+    if missing := sorted(key for key in report["missing_keys"] if ".experts." in key):
+        raise ValueError(f"{name} lacks {missing[0]}")
+    return swap_experts(model, quantize=quantize, device=device, group=group).to(device)
