@@ -1,6 +1,10 @@
 //! How a launcher describes a kernel and its arguments.
 
-use std::fmt;
+use std::{
+    collections::hash_map::Entry,
+    fmt,
+    hash::{Hash, Hasher},
+};
 
 use super::{Cuda, driver::Grid, jit};
 use crate::{DType, Result, error::require, view::RawView};
@@ -49,10 +53,21 @@ impl fmt::Display for Constant {
 pub(super) type Constants = Vec<(&'static str, Constant)>;
 
 /// The kernel `name` in `name.cu`, with its constants.
-#[derive(Clone, PartialEq, Eq, Hash)]
+#[derive(PartialEq, Eq)]
 pub(super) struct Kernel {
     pub name: &'static str,
     pub constants: Constants,
+}
+
+/// Every launch hashes its kernel, so the constants are folded into one word, without their names.
+impl Hash for Kernel {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let fold = |all: usize, &(_, value): &(_, Constant)| match value {
+            Constant::Number(number) => all.rotate_left(5) ^ number,
+            Constant::Type(dtype) => all.rotate_left(5) ^ dtype as usize,
+        };
+        (self.name, self.constants.iter().fold(0, fold)).hash(state);
+    }
 }
 
 impl fmt::Display for Kernel {
@@ -134,13 +149,15 @@ impl Cuda {
         constants.push(("ARGS_BYTES", size_of::<A>().into()));
         let (kernel, device) = (Kernel { name, constants }, &self.device);
         let mut functions = self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
-        if !functions.contains_key(&kernel) {
-            let image = jit::image(self.nvrtc, device, &kernel)?;
-            let function = self.on_stream(|stream| stream.load(&image, name, device.shared_bytes, grid).map(Some))?;
-            functions.insert(kernel.clone(), function);
-        }
+        let function = match functions.entry(kernel) {
+            Entry::Occupied(known) => known.into_mut(),
+            Entry::Vacant(new) => {
+                let image = jit::image(self.nvrtc, device, new.key())?;
+                new.insert(self.on_stream(|stream| stream.load(&image, name, device.shared_bytes, grid).map(Some))?)
+            }
+        };
         // SAFETY: as the caller promises.
-        functions[&kernel]
+        function
             .as_ref()
             .map_or(Ok(()), |function| unsafe { function.launch(grid, device.has_dependent_launch(), args) })
     }
