@@ -42,7 +42,7 @@ unsafe fn rotate(rotation: &RotationPlan, token: usize, head: &mut [f32]) {
 
 /// Heads are numbered through the queries, then the keys, then the values.
 #[inline(always)]
-unsafe fn write_head<S: Simd>(simd: S, plan: &CacheWritePlan, q_heads: usize, index: usize) {
+unsafe fn write_head<S: Isa>(simd: S, plan: &CacheWritePlan, q_heads: usize, index: usize) {
     let values = &mut [0.0; HEAD_DIM][..plan.dim];
     // SAFETY: the plan is validated, each slot is checked, and this task alone writes the head.
     unsafe {
@@ -50,7 +50,7 @@ unsafe fn write_head<S: Simd>(simd: S, plan: &CacheWritePlan, q_heads: usize, in
             for token in 0..plan.tokens {
                 queries.values([token, index]).load(simd, values);
                 rotate(rotation, token, values);
-                queries.values([token, index]).store(values);
+                queries.values([token, index]).store(simd, values);
             }
         } else if let Some(store) = &plan.store {
             let [pages, kv_heads, page_slots, _] = store.cache[0].shape();
@@ -68,7 +68,7 @@ unsafe fn write_head<S: Simd>(simd: S, plan: &CacheWritePlan, q_heads: usize, in
                 }
                 values.iter_mut().for_each(|value| *value /= scale);
                 for (chunk, values) in values.chunks(cache.view.shape()[4]).enumerate() {
-                    cache.view.values([slot / page_slots, head, slot % page_slots, chunk]).store(values);
+                    cache.view.values([slot / page_slots, head, slot % page_slots, chunk]).store(simd, values);
                 }
             }
         }
@@ -76,7 +76,7 @@ unsafe fn write_head<S: Simd>(simd: S, plan: &CacheWritePlan, q_heads: usize, in
 }
 
 pub(super) unsafe fn run(cpu: &Cpu, plan: &CacheWritePlan) {
-    let q_heads = plan.queries.map_or(0, |queries| queries.shape()[1]);
+    let q_heads = plan.rotation.and(plan.queries).map_or(0, |queries| queries.shape()[1]);
     let heads = q_heads + plan.store.map_or(0, |store| 2 * store.cache[0].shape()[1]);
     cpu.pool.for_ranges(heads, VALUES_PER_TASK / (plan.tokens * plan.dim), &|_, heads| {
         // SAFETY: the plan is validated, and each head is dealt once.

@@ -1,18 +1,24 @@
-//! Reading stored values as f32, and writing them back. Kernels reach views only through here.
+//! Reading the values of a view as f32, whatever its dtype, and writing them back.
 
-use std::{ptr, slice};
+use std::{hint::assert_unchecked, ptr, slice};
 
-use half::{bf16, f16, slice::HalfFloatSliceExt};
+use half::{bf16, f16};
 
-use super::simd::*;
+use super::{
+    float::{Float, with_float},
+    simd::*,
+};
 use crate::{DType, view::RawView};
 
 /// # Safety
 /// `address` must hold `len` initialised, aligned values that nothing writes while the slice lives.
 #[inline(always)]
 pub(crate) unsafe fn slice_at<'a, T>(address: usize, len: usize) -> &'a [T] {
-    // SAFETY: as the caller promises.
-    unsafe { slice::from_raw_parts(ptr::with_exposed_provenance(address), len) }
+    // SAFETY: as the caller promises. Without the hint, inner loops test each address for null.
+    unsafe {
+        assert_unchecked(address != 0);
+        slice::from_raw_parts(ptr::with_exposed_provenance(address), len)
+    }
 }
 
 /// # Safety
@@ -20,14 +26,17 @@ pub(crate) unsafe fn slice_at<'a, T>(address: usize, len: usize) -> &'a [T] {
 #[inline(always)]
 pub(crate) unsafe fn slice_at_mut<'a, T>(address: usize, len: usize) -> &'a mut [T] {
     // SAFETY: as the caller promises.
-    unsafe { slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), len) }
+    unsafe {
+        assert_unchecked(address != 0);
+        slice::from_raw_parts_mut(ptr::with_exposed_provenance_mut(address), len)
+    }
 }
 
 /// The address and dtype of the first of some adjacent values.
 #[derive(Clone, Copy)]
 pub(crate) struct Values {
     pub address: usize,
-    dtype: DType,
+    pub dtype: DType,
 }
 
 impl RawView {
@@ -104,28 +113,6 @@ fn map<A: Copy, B>(from: &[A], to: &mut [B], convert: impl Fn(A) -> B) {
     }
 }
 
-#[inline(always)]
-fn round_to_bf16(value: f32) -> u16 {
-    let bits = value.to_bits();
-    if value.is_nan() { 0x7fc0 } else { (bits.wrapping_add(0x7fff + (bits >> 16 & 1)) >> 16) as u16 }
-}
-
-/// Eight f16 values as a vector.
-#[inline(always)]
-pub(crate) fn from_f16<S: Simd>(simd: S, halves: [f16; LANES]) -> V<S> {
-    #[cfg(target_arch = "x86_64")]
-    if simd.level().as_avx2().is_some() {
-        // SAFETY: the AVX2 level includes F16C.
-        return V::load_array(
-            simd,
-            bytemuck::cast(unsafe { std::arch::x86_64::_mm256_cvtph_ps(bytemuck::cast(halves)) }),
-        );
-    }
-    let mut lanes = [0.0; LANES];
-    halves.convert_to_f32_slice(&mut lanes);
-    V::load_array(simd, lanes)
-}
-
 impl Values {
     #[inline(always)]
     pub fn skip(self, values: usize) -> Self {
@@ -136,44 +123,34 @@ impl Values {
     ///
     /// # Safety
     /// There must be that many, of a float or cache dtype, and nothing may be writing them.
-    #[inline(always)]
-    pub unsafe fn load<S: Simd>(self, simd: S, to: &mut [f32]) {
+    #[inline(never)]
+    pub unsafe fn load<S: Isa>(self, simd: S, to: &mut [f32]) {
         let (address, len) = (self.address, to.len());
         // SAFETY: as the caller promises, and each arm reads the dtype's own size.
-        unsafe {
+        vectorize!(simd => unsafe {
             match self.dtype {
-                DType::BF16 => map(slice_at(address, len), to, |bits: u16| f32::from_bits(u32::from(bits) << 16)),
-                DType::F16 => {
-                    let ((whole, rest), (lanes, tail)) = (slice_at(address, len).as_chunks(), to.as_chunks_mut());
-                    for (lanes, &halves) in lanes.iter_mut().zip(whole) {
-                        from_f16(simd, halves).store_array(lanes);
-                    }
-                    map(rest, tail, f16::to_f32);
-                }
                 DType::E4M3 => map(slice_at(address, len), to, |byte| E4M3.decode(byte)),
                 DType::E5M2 => map(slice_at(address, len), to, |byte| E5M2.decode(byte)),
-                _ => to.copy_from_slice(slice_at(address, len)),
+                dtype => with_float!(dtype, F => F::widen_all(simd, slice_at(address, len), to)),
             }
-        }
+        })
     }
 
     /// Rounds `from` into these values.
     ///
     /// # Safety
     /// There must be that many, of a float or cache dtype, and nothing else may be using them.
-    #[inline(always)]
-    pub unsafe fn store(self, from: &[f32]) {
+    #[inline(never)]
+    pub unsafe fn store<S: Isa>(self, simd: S, from: &[f32]) {
         let (address, len) = (self.address, from.len());
         // SAFETY: as the caller promises, and each arm writes the dtype's own size.
-        unsafe {
+        vectorize!(simd => unsafe {
             match self.dtype {
-                DType::BF16 => map(from, slice_at_mut(address, len), round_to_bf16),
-                DType::F16 => slice_at_mut::<f16>(address, len).convert_from_f32_slice(from),
                 DType::E4M3 => map(from, slice_at_mut(address, len), |value| E4M3.encode(value)),
                 DType::E5M2 => map(from, slice_at_mut(address, len), |value| E5M2.encode(value)),
-                _ => slice_at_mut(address, len).copy_from_slice(from),
+                dtype => with_float!(dtype, F => F::narrow_all(simd, from, slice_at_mut(address, len))),
             }
-        }
+        })
     }
 
     /// Stores `scale · from`, added to what is there if `accumulate`. `from` is left changed.
@@ -181,7 +158,7 @@ impl Values {
     /// # Safety
     /// As for [`Self::store`].
     #[inline(always)]
-    pub unsafe fn finish<S: Simd>(self, simd: S, from: &mut [f32], scale: f32, accumulate: bool) {
+    pub unsafe fn finish<S: Isa>(self, simd: S, from: &mut [f32], scale: f32, accumulate: bool) {
         for value in &mut *from {
             *value *= scale;
         }
@@ -190,7 +167,7 @@ impl Values {
             if accumulate {
                 self.fold_into(simd, from, |value, stored| value + stored);
             }
-            self.store(from);
+            self.store(simd, from);
         }
     }
 
@@ -199,7 +176,7 @@ impl Values {
     /// # Safety
     /// As for [`Self::load`].
     #[inline(always)]
-    pub unsafe fn fold_into<S: Simd>(self, simd: S, to: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
+    pub unsafe fn fold_into<S: Isa>(self, simd: S, to: &mut [f32], combine: impl Fn(f32, f32) -> f32) {
         const PIECE: usize = 64;
         let mut piece = [0.0; PIECE];
         for (index, to) in to.chunks_mut(PIECE).enumerate() {

@@ -1,148 +1,115 @@
-//! Products with row-major weights: tiles of 4 rows by up to 3 tokens, whose sums stay in registers along K.
+//! Products with row-major weights: tiles of 4 rows by a few tokens, whose sums stay in registers along K.
+//!
+//! A tile's rows come from the four quarters of a band. Each quarter is then one long run of memory, and a core reads
+//! four such runs about a third faster than one.
 
-use fearless_simd::u32x8;
-use half::{bf16, f16};
+use fearless_simd::f32x4;
 
-use super::{
-    convert::{from_f16, slice_at},
-    product::{ROWS, Sums},
-    simd::*,
-};
+use super::{convert::slice_at, float::Float, product::Sums, simd::*};
 use crate::view::RawView;
 
-/// Inputs per step, which is two vectors.
-pub(super) const STEP: usize = 2 * LANES;
-const TILE_ROWS: usize = 4;
+pub(super) const TILE_ROWS: usize = 4;
+/// A whole number of steps at every level. A step is two vectors.
+pub(super) const MOST_STEP: usize = 2 * MOST_LANES;
+const PREFETCH_BYTES: usize = 512;
 
-pub(super) trait Weight: bytemuck::Pod {
-    /// Half of a step's weights, in the order that [`arrange`] gave the inputs.
-    fn half<S: Simd>(simd: S, step: &[Self; STEP], half: usize) -> V<S>;
-}
-
-impl Weight for f32 {
-    #[inline(always)]
-    fn half<S: Simd>(simd: S, step: &[f32; STEP], half: usize) -> V<S> {
-        V::load_array(simd, vectors(step)[half])
-    }
-}
-
-impl Weight for f16 {
-    #[inline(always)]
-    fn half<S: Simd>(simd: S, step: &[f16; STEP], half: usize) -> V<S> {
-        from_f16(simd, step.as_chunks().0[half])
-    }
-}
-
-/// The even weights and then the odd ones, which takes one instruction each.
-impl Weight for bf16 {
-    #[inline(always)]
-    fn half<S: Simd>(simd: S, step: &[bf16; STEP], half: usize) -> V<S> {
-        let pairs = u32x8::load_array(simd, bytemuck::cast(*step));
-        if half == 0 { pairs << 16 } else { pairs & 0xffff_0000 }.bitcast()
-    }
-}
-
-/// Puts inputs in the order in which bf16 weights come.
-#[inline(always)]
-pub(super) fn arrange<S: Simd>(simd: S, inputs: &mut [f32]) {
-    for [first, second] in vectors_mut(inputs).as_chunks_mut().0 {
-        let (even, odd) = V::load_array(simd, *first).deinterleave(V::load_array(simd, *second));
-        (*first, *second) = (even.to_array(), odd.to_array());
-    }
-}
-
-#[inline(always)]
-fn step<S: Simd, W: Weight, const TOKENS: usize>(
-    simd: S,
-    weights: [&[W; STEP]; TILE_ROWS],
-    inputs: [&[f32; STEP]; TOKENS],
-    sums: &mut [[V<S>; TILE_ROWS]; TOKENS],
-) {
-    for half in 0..2 {
-        for (row, weights) in weights.into_iter().enumerate() {
-            let weights = W::half(simd, weights, half);
-            for (sums, inputs) in sums.iter_mut().zip(inputs) {
-                sums[row] = weights.mul_add(V::load_array(simd, vectors(inputs)[half]), sums[row]);
-            }
-        }
-    }
-}
-
+/// The products of four rows with each of some inputs, over `steps` steps.
+///
 /// # Safety
-/// Each of `rows` must hold `columns` weights, and each of `inputs` as many f32, padded with zeros to a whole step.
+/// Each of `rows` must hold that many steps of `F`, and each of `inputs` as many of f32, arranged for `F`.
 #[inline(always)]
-unsafe fn tile<S: Simd, W: Weight, const TOKENS: usize>(
+pub(super) unsafe fn tile<S: Isa, F: Float, const INPUTS: usize>(
     simd: S,
     rows: [usize; TILE_ROWS],
-    columns: usize,
-    inputs: [usize; TOKENS],
-    ahead: Option<usize>,
-) -> [[f32; TILE_ROWS]; TOKENS] {
-    let (whole, step_bytes) = (columns / STEP, size_of::<[W; STEP]>());
-    let mut sums = [[V::splat(simd, 0.0); TILE_ROWS]; TOKENS];
-    // SAFETY: as the caller promises.
-    unsafe {
-        let inputs_at = |index: usize| inputs.map(|row| &slice_at(row + index * size_of::<[f32; STEP]>(), 1)[0]);
-        for index in 0..whole {
-            // The next tile is fetched in address order, which memory serves faster than four interleaved rows.
-            if let Some(ahead) = ahead {
-                for line in (0..TILE_ROWS * step_bytes).step_by(64) {
-                    prefetch(ahead + index * TILE_ROWS * step_bytes + line);
+    inputs: [usize; INPUTS],
+    steps: usize,
+    prefetching: bool,
+) -> [f32x4<S>; INPUTS] {
+    let mut sums = [[simd.splat(0.0); TILE_ROWS]; INPUTS];
+    for step in 0..steps {
+        let (first, step_bytes) = (step * 2 * S::LANES, 2 * S::LANES * size_of::<F>());
+        for row in 0..TILE_ROWS {
+            let address = rows[row] + step * step_bytes;
+            if prefetching {
+                prefetch_bytes(address + PREFETCH_BYTES, step_bytes);
+            }
+            for half in 0..2 {
+                // SAFETY: as the caller promises.
+                let weights = F::half(simd, unsafe { slice_at(address, 2 * S::LANES) }, half);
+                for (sums, input) in sums.iter_mut().zip(inputs) {
+                    // SAFETY: as the caller promises.
+                    let x = unsafe { slice_at(input + (first + half * S::LANES) * size_of::<f32>(), S::LANES) };
+                    sums[row] = weights.mul_add(simd.load(x), sums[row]);
                 }
             }
-            step::<S, W, TOKENS>(
-                simd,
-                rows.map(|row| &slice_at(row + index * step_bytes, 1)[0]),
-                inputs_at(index),
-                &mut sums,
-            );
-        }
-        if !columns.is_multiple_of(STEP) {
-            let mut padded = [[W::zeroed(); STEP]; TILE_ROWS];
-            for (padded, row) in padded.iter_mut().zip(rows) {
-                padded[..columns % STEP].copy_from_slice(slice_at(row + whole * step_bytes, columns % STEP));
-            }
-            step(simd, padded.each_ref(), inputs_at(whole), &mut sums);
         }
     }
-    let mut totals = [[0.0; TILE_ROWS]; TOKENS];
-    for (totals, [a, b, c, d]) in totals.iter_mut().zip(sums) {
-        *totals = sum_each(simd, [a, b, c, d, a, b, c, d]).split().0.to_array();
+    let mut totals = [f32x4::splat(simd, 0.0); INPUTS];
+    for (total, sums) in totals.iter_mut().zip(sums) {
+        *total = simd.sum_each(sums);
     }
     totals
 }
 
-/// Multiplies up to [`ROWS`] rows of one expert, from `first_row` on, by each of `inputs`.
+/// Rows of weights that lie `stride` bytes apart.
+#[derive(Clone, Copy)]
+struct Band {
+    address: usize,
+    stride: usize,
+    rows: usize,
+    columns: usize,
+}
+
+#[inline(never)]
+unsafe fn band<S: Isa, F: Float, const INPUTS: usize>(simd: S, band: Band, inputs: &[usize], sums: &mut [Sums]) {
+    let Band { address, stride, rows, columns } = band;
+    let (inputs, quarter) = (std::array::from_fn(|input| inputs[input]), rows.div_ceil(TILE_ROWS));
+    let (steps, rest) = (columns / (2 * S::LANES), columns % (2 * S::LANES));
+    // SAFETY: the rows lie within the band, and a prepared input is padded with zeros to a whole step.
+    vectorize!(simd => unsafe {
+        for offset in 0..quarter {
+            // Past the last row, the last row again; those sums are never used.
+            let rows = [0, 1, 2, 3].map(|row| address + (row * quarter + offset).min(rows - 1) * stride);
+            let mut totals = tile::<S, F, INPUTS>(simd, rows, inputs, steps, true);
+            if rest > 0 {
+                let padded = rows.map(|row| pad(slice_at::<F>(row + (columns - rest) * size_of::<F>(), rest)));
+                let rows = padded.each_ref().map(|row| row.as_ptr().expose_provenance());
+                let inputs = inputs.map(|input| input + (columns - rest) * size_of::<f32>());
+                for (total, last) in totals.iter_mut().zip(tile::<S, F, INPUTS>(simd, rows, inputs, 1, false)) {
+                    *total += last;
+                }
+            }
+            for (sums, totals) in sums[..INPUTS].iter_mut().zip(totals) {
+                for row in 0..TILE_ROWS {
+                    sums[row * quarter + offset] = totals[row];
+                }
+            }
+        }
+    })
+}
+
+fn pad<F: Float>(weights: &[F]) -> [F; MOST_STEP] {
+    let mut padded = [F::zeroed(); MOST_STEP];
+    padded[..weights.len()].copy_from_slice(weights);
+    padded
+}
+
+/// Multiplies a band of `rows` of one expert by each of `inputs`. A tile's inputs stay in the first cache meanwhile.
 ///
 /// # Safety
-/// `weights` must be a validated matrix of `W` that has the expert, and each input a prepared row.
-#[inline(always)]
-pub(super) unsafe fn multiply<S: Simd, W: Weight>(
+/// `weights` must be a validated matrix of `F` that has the expert and the rows, and each input a prepared row.
+pub(super) unsafe fn multiply<S: Isa, F: Float>(
     simd: S,
     weights: &RawView,
     expert: usize,
-    first_row: usize,
+    rows: std::ops::Range<usize>,
     inputs: &[usize],
     sums: &mut [Sums],
 ) {
-    let (rows, columns) = (weights.shape()[1], weights.shape()[2]);
-    for offset in (0..ROWS.min(rows - first_row)).step_by(TILE_ROWS) {
-        let row = first_row + offset;
-        // Past the last row, the last row again; those sums are never stored.
-        let tile_rows = std::array::from_fn(|index| weights.at([expert, (row + index).min(rows - 1)]));
-        let mut ahead = Some(weights.at([expert, row + TILE_ROWS]));
-        for (inputs, sums) in inputs.chunks(3).zip(sums.chunks_mut(3)) {
-            // SAFETY: as the caller promises.
-            let totals: &[_] = unsafe {
-                match (inputs, ahead.take()) {
-                    (&[a], ahead) => &tile::<S, W, 1>(simd, tile_rows, columns, [a], ahead),
-                    (&[a, b], ahead) => &tile::<S, W, 2>(simd, tile_rows, columns, [a, b], ahead),
-                    (three, ahead) => &tile::<S, W, 3>(simd, tile_rows, columns, [three[0], three[1], three[2]], ahead),
-                }
-            };
-            for (sums, totals) in sums.iter_mut().zip(totals) {
-                sums[offset..offset + TILE_ROWS].copy_from_slice(totals);
-            }
-        }
-    }
+    let (address, stride) = (weights.at([expert, rows.start]), weights.strides[1] * size_of::<F>());
+    let weights = Band { address, stride, rows: rows.len(), columns: weights.shape()[2] };
+    for_tiles!(first in inputs.len(), INPUTS in [4 if S::ROOMY, 2, 1] => {
+        // SAFETY: as the caller promises.
+        unsafe { band::<S, F, INPUTS>(simd, weights, &inputs[first..], &mut sums[first..]) }
+    });
 }

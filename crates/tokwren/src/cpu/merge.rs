@@ -8,7 +8,7 @@ use crate::{
 
 /// Σ eˢ⁻ᵐᵃˣ and Σ eˢ⁻ᵐᵃˣ·v over the logits s seen so far.
 #[derive(Clone, Copy)]
-#[repr(C, align(32))]
+#[repr(C, align(64))]
 pub(super) struct State {
     pub values: [f32; HEAD_DIM],
     pub max: f32,
@@ -34,7 +34,7 @@ impl State {
     /// # Safety
     /// `out` and `lse` must be validated and contain `index`, which no other thread may use.
     #[inline(always)]
-    pub unsafe fn write<S: Simd>(
+    pub unsafe fn write<S: Isa>(
         &mut self,
         simd: S,
         scale: f32,
@@ -54,7 +54,7 @@ impl State {
 }
 
 #[inline(always)]
-unsafe fn merge_row<S: Simd>(simd: S, plan: &MergePlan, [token, head]: [usize; 2]) {
+unsafe fn merge_row<S: Isa>(simd: S, plan: &MergePlan, [token, head]: [usize; 2]) {
     let (mut state, values) = (State::EMPTY, &mut [0.0; HEAD_DIM][..plan.out.shape()[2]]);
     // SAFETY: the plan is validated, and this task alone writes the row.
     unsafe {

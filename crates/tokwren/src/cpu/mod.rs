@@ -4,6 +4,8 @@ mod attention;
 mod cache;
 mod convert;
 mod dot;
+mod float;
+mod groups;
 mod memory;
 mod merge;
 mod moe;
@@ -14,17 +16,20 @@ mod rows;
 mod sample;
 pub(crate) mod simd;
 mod softmax;
+mod team;
 mod top_k;
 
 use std::sync::Arc;
 
-use rayon::{ThreadPool, ThreadPoolBuilder};
+use rayon::ThreadPool;
 
 use self::{
     convert::{slice_at, slice_at_mut},
+    groups::Groups,
     memory::Memory,
     pool::Pool,
     simd::Level,
+    team::Team,
 };
 use crate::{
     Backend, Error, Need, Result,
@@ -38,14 +43,16 @@ use crate::{
 
 /// Runs ops on the processor's cores, with the best instruction set that it has. Each op ends before its call returns.
 ///
-/// Setting `TOKWREN_SIMD` to `avx2` or `portable` forces an instruction set.
+/// Setting `TOKWREN_SIMD` to `avx512`, `avx2`, `neon` or `portable` forces an instruction set.
 pub struct Cpu {
     pool: Pool,
     level: Level,
 }
 
-/// About how many values are worth waking another thread for.
+/// About how many values are worth a task.
 const VALUES_PER_TASK: usize = 16 << 10;
+/// The same for activations that other cores have just written, which take about ten times as long to fetch.
+const ACTIVATIONS_PER_TASK: usize = 2 << 10;
 
 impl Cpu {
     /// A back end with a thread for each core that the process may use.
@@ -53,17 +60,17 @@ impl Cpu {
         Self::with_threads(std::thread::available_parallelism().map_or(1, usize::from))
     }
 
-    /// A back end with 1 to 1,024 threads of its own.
+    /// A back end that works on 1 to 1,024 threads: the one that calls an op, and others of its own. Those poll for
+    /// 0.2 ms after an op, and then sleep. Calls from several threads have them in turn.
     pub fn with_threads(threads: usize) -> Result<Self> {
         require!("cpu", (1..=1024).contains(&threads), "threads is {threads}, expected 1 to 1024");
-        let pool =
-            ThreadPoolBuilder::new().num_threads(threads).thread_name(|index| format!("tokwren-{index}")).build();
-        Self::with_pool(Arc::new(pool.map_err(|error| Error::Device(format!("cannot start threads: {error}")))?))
+        let team = Team::new(threads).map_err(|error| Error::Device(format!("cannot start threads: {error}")))?;
+        Ok(Self { pool: Pool::Own(team), level: Level::choose()? })
     }
 
     /// A back end that works in the caller's pool.
     pub fn with_pool(pool: Arc<ThreadPool>) -> Result<Self> {
-        Ok(Self { pool: Pool(pool), level: Level::choose()? })
+        Ok(Self { pool: Pool::Lent(pool), level: Level::choose()? })
     }
 }
 
@@ -101,11 +108,9 @@ impl Kernels for Cpu {
     }
 
     fn pack(&self, tensors: Tensors) -> Result<(Memory, usize)> {
-        let bytes = packed::bytes(tensors.shape);
-        let (memory, address) = Memory::weights(bytes)?;
+        let (memory, address) = Memory::weights(packed::bytes(tensors.shape))?;
         // SAFETY: the memory is new, zeroed and that long.
-        let packed = unsafe { slice_at_mut(address, bytes) };
-        self.pool.0.install(|| packed::pack(tensors, packed));
+        unsafe { packed::pack(&self.pool, tensors, address) };
         Ok((memory, address))
     }
 
@@ -145,8 +150,7 @@ impl Kernels for Cpu {
     }
 
     unsafe fn run_step(&self, _: &mut Option<()>, step: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-        // Entering the pool once spares each op a hand-over from the calling thread.
-        self.pool.0.install(step)
+        self.pool.enter(step)
     }
 
     unsafe fn run_attention(&self, plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
@@ -165,7 +169,7 @@ impl Kernels for Cpu {
     }
 
     unsafe fn run_product(&self, plan: &ProductPlan, ids: Option<RawView>, mut scratch: Scratch) -> Result<()> {
-        let groups = product::Groups::new(plan, ids, &mut scratch);
+        let groups = Groups::new(plan, ids, &mut scratch);
         product::run(self, plan, &groups, &mut scratch);
         Ok(())
     }

@@ -1,8 +1,10 @@
 //! The expert layer: route, group, two products through scratch, and a weighted sum of each token's slots.
 
 use super::{
-    Cpu, VALUES_PER_TASK,
-    product::{self, Groups, row_bytes},
+    ACTIVATIONS_PER_TASK, Cpu,
+    convert::slice_at,
+    groups::Groups,
+    product::{self, row_bytes},
     simd::*,
     top_k,
 };
@@ -18,21 +20,24 @@ pub(super) fn scratch_bytes(slots: usize, hidden: usize, intermediate: usize) ->
     Groups::scratch_bytes(slots) + Scratch::room(&per_slot.map(|bytes| slots * bytes))
 }
 
+/// Outputs that are summed together.
+const PIECE: usize = 256;
+
 #[inline(always)]
-unsafe fn combine<S: Simd>(simd: S, plan: &MoePlan, down: &ProductPlan, [ids, weights]: [&RawView; 2], token: usize) {
-    const PIECE: usize = 256;
-    for first in (0..down.weights.rows).step_by(PIECE) {
-        let sums = &mut [0.0; PIECE][..PIECE.min(down.weights.rows - first)];
-        // SAFETY: the plan is validated, and this task alone writes the token.
-        unsafe {
-            for slot in 0..plan.slots {
-                if (ids.get::<i32, 2>([token, slot]) as usize) < down.weights.experts {
-                    let weight = weights.float([token, slot]);
-                    down.out.values([token, slot]).skip(first).fold_into(simd, sums, |sum, y| sum + weight * y);
-                }
+unsafe fn combine<S: Isa>(simd: S, plan: &MoePlan, down: &ProductPlan, [ids, weights]: [&RawView; 2], piece: usize) {
+    let pieces = down.weights.rows.div_ceil(PIECE);
+    let (token, first) = (piece / pieces, piece % pieces * PIECE);
+    let sums = &mut [0.0; PIECE][..PIECE.min(down.weights.rows - first)];
+    // SAFETY: the plan is validated, the slots' results are f32, and this task alone writes the piece.
+    unsafe {
+        for slot in 0..plan.slots {
+            if (ids.get::<i32, 2>([token, slot]) as usize) < down.weights.experts {
+                let (weight, results) =
+                    (weights.float([token, slot]), slice_at::<f32>(down.out.at([token, slot, first]), sums.len()));
+                sums.iter_mut().zip(results).for_each(|(sum, y)| *sum += weight * y);
             }
-            plan.out.values([token]).skip(first).finish(simd, sums, plan.scale, plan.accumulate);
         }
+        plan.out.values([token]).skip(first).finish(simd, sums, plan.scale, plan.accumulate);
     }
 }
 
@@ -49,10 +54,10 @@ pub(super) unsafe fn run(cpu: &Cpu, plan: &MoePlan, mut scratch: Scratch) -> Res
             }
         };
         let groups = Groups::new(&gate_up, Some(ids), &mut scratch);
-        product::run(cpu, &gate_up, &groups, &mut scratch);
-        product::run(cpu, &down, &groups, &mut scratch);
-        cpu.pool.for_ranges(plan.tokens, VALUES_PER_TASK / down.weights.rows, &|_, tokens| {
-            vectorize!(cpu.level, simd => for token in tokens { combine(simd, plan, &down, [&ids, &weights], token) });
+        product::run_both(cpu, [&gate_up, &down], &groups, &mut scratch);
+        let pieces = plan.tokens * down.weights.rows.div_ceil(PIECE);
+        cpu.pool.for_ranges(pieces, ACTIVATIONS_PER_TASK / (PIECE * plan.slots), &|_, pieces| {
+            vectorize!(cpu.level, simd => for piece in pieces { combine(simd, plan, &down, [&ids, &weights], piece) });
         });
     }
     Ok(())

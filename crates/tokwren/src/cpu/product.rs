@@ -1,86 +1,34 @@
-//! Dense and expert products. Each input row is prepared once, in the form that the weights call for, and slots are
-//! grouped by expert. A task then multiplies 64 rows of one expert by one group, small enough to stay in cache.
+//! Dense and expert products. Each input row is prepared once, in the form that the weights call for. A task then
+//! multiplies a band of one expert's rows by one group of slots, and both stay in cache.
 
-use std::ops::Range;
+use std::{mem::MaybeUninit, ops::Range};
 
-use half::{bf16, f16};
-
-use super::{Cpu, VALUES_PER_TASK, convert::slice_at_mut, dot, packed, rows::Normed, simd::*};
+use super::{
+    ACTIVATIONS_PER_TASK, Cpu, VALUES_PER_TASK,
+    convert::slice_at_mut,
+    dot,
+    float::{Float, with_float},
+    groups::{GROUP, Groups},
+    packed::{self, InputBlock},
+    rows::Normed,
+    simd::*,
+};
 use crate::{
-    DType,
     mxfp4::BLOCK,
-    ops::{SwiGlu, limits::EXPERTS, plans::ProductPlan},
-    view::RawView,
-    weights::Format,
+    ops::{SwiGlu, plans::ProductPlan},
+    weights::{Format, Matrix},
     workspace::Scratch,
 };
 
-/// Rows of weights in a task.
-pub(super) const ROWS: usize = 64;
-/// Slots in a group, at most.
-const GROUP: usize = 48;
+/// Rows of weights in a task, at most. After SwiGLU they make one block of activations.
+pub(super) const BAND: usize = 2 * BLOCK;
 
 /// One slot's sums for the rows of a task.
-pub(super) type Sums = [f32; ROWS];
-
-#[derive(Clone, Copy)]
-struct Group {
-    /// One past the last expert, for the slots whose ids are out of range.
-    expert: u32,
-    first: u32,
-    count: u32,
-}
-
-/// All slots in the order of their experts, cut into groups.
-pub(super) struct Groups<'a> {
-    slots: &'a [u32],
-    groups: &'a [Group],
-}
-
-impl Groups<'_> {
-    pub fn scratch_bytes(slots: usize) -> usize {
-        Scratch::room(&[slots * size_of::<u32>(), slots * size_of::<Group>()])
-    }
-
-    /// # Safety
-    /// `ids` must be validated with `plan`, and the scratch must outlive the result.
-    pub unsafe fn new(plan: &ProductPlan, ids: Option<RawView>, scratch: &mut Scratch) -> Self {
-        let (count, experts) = (plan.tokens() * plan.slots(), plan.weights.experts);
-        // SAFETY: the scratch is ours, and any bits are valid in it.
-        let (slots, groups): (&mut [u32], &mut [Group]) = unsafe {
-            (
-                slice_at_mut(scratch.take(count * size_of::<u32>()), count),
-                slice_at_mut(scratch.take(count * size_of::<Group>()), count),
-            )
-        };
-        // SAFETY: the ids are i32, one for each slot.
-        let id =
-            |slot: usize| ids.map_or(0, |ids| unsafe { ids.get::<i32, 2>([slot / plan.slots(), slot % plan.slots()]) });
-        let expert = |slot| (id(slot) as usize).min(experts);
-
-        let next = &mut [0u32; EXPERTS + 1][..=experts];
-        (0..count).for_each(|slot| next[expert(slot)] += 1);
-        let (mut first, mut group_count) = (0, 0);
-        for (expert, next) in (0..).zip(&mut *next) {
-            let size = std::mem::replace(next, first);
-            for taken in (0..size).step_by(GROUP) {
-                groups[group_count] = Group { expert, first: first + taken, count: (size - taken).min(GROUP as u32) };
-                group_count += 1;
-            }
-            first += size;
-        }
-        for slot in 0..count {
-            let place = &mut next[expert(slot)];
-            slots[*place as usize] = slot as u32;
-            *place += 1;
-        }
-        Self { slots, groups: &groups[..group_count] }
-    }
-}
+pub(super) type Sums = [f32; BAND];
 
 /// The bytes of a prepared row. The extra cache line keeps rows of a power of two out of the same cache sets.
 pub(super) fn row_bytes(inputs: usize) -> usize {
-    inputs.next_multiple_of(dot::STEP) * size_of::<f32>() + 64
+    inputs.next_multiple_of(dot::MOST_STEP) * size_of::<f32>() + CACHE_LINE
 }
 
 pub(super) fn scratch_bytes(rows: usize, inputs: usize) -> usize {
@@ -88,23 +36,24 @@ pub(super) fn scratch_bytes(rows: usize, inputs: usize) -> usize {
 }
 
 #[inline(always)]
-unsafe fn prepare<S: Simd>(simd: S, plan: &ProductPlan, row: usize, to: usize) {
+unsafe fn prepare<S: Isa>(simd: S, plan: &ProductPlan, row: usize, to: usize) {
+    const PIECE: usize = 8;
     let (columns, per_token) = (plan.weights.columns, plan.x.shape()[1]);
     // SAFETY: the plan is validated and has this row, and `to` is `row_bytes` of scratch for this task alone.
     unsafe {
         let x = Normed::new(simd, plan.x.values([row / per_token, row % per_token]), columns, plan.norm.as_ref());
         if let Format::Plain(weights) = &plan.weights.format {
-            let values = slice_at_mut(to, columns.next_multiple_of(dot::STEP));
+            let values = slice_at_mut(to, columns.next_multiple_of(dot::MOST_STEP));
             x.load(simd, 0, &mut values[..columns]);
             values[columns..].fill(0.0);
-            if weights.dtype == DType::BF16 {
-                dot::arrange(simd, values);
-            }
+            with_float!(weights.dtype, F => F::arrange(simd, values));
         } else {
-            let mut values = [0.0; BLOCK];
-            for (index, block) in slice_at_mut(to, columns / BLOCK).iter_mut().enumerate() {
-                x.load(simd, index * BLOCK, &mut values);
-                *block = packed::InputBlock::new(simd, &values);
+            let mut values = [[0.0; BLOCK]; PIECE];
+            for (index, blocks) in slice_at_mut(to, columns / BLOCK).chunks_mut(PIECE).enumerate() {
+                x.load(simd, index * PIECE * BLOCK, values[..blocks.len()].as_flattened_mut());
+                for (block, values) in blocks.iter_mut().zip(&values) {
+                    *block = InputBlock::new(simd, values);
+                }
             }
         }
     }
@@ -112,72 +61,125 @@ unsafe fn prepare<S: Simd>(simd: S, plan: &ProductPlan, row: usize, to: usize) {
 
 /// Turns pairs of sums into the first half of them.
 #[inline(always)]
-fn activate<S: Simd>(simd: S, SwiGlu { alpha, low, high, offset }: SwiGlu, sums: &mut Sums) {
-    let (sums, low, high) = (vectors_mut(sums), V::splat(simd, low), V::splat(simd, high));
-    for index in 0..sums.len() / 2 {
-        let (gate, up) = V::load_array(simd, sums[2 * index]).deinterleave(V::load_array(simd, sums[2 * index + 1]));
+fn activate<S: Isa>(simd: S, SwiGlu { alpha, low, high, offset }: SwiGlu, sums: &mut Sums) {
+    let (low, high) = (simd.splat(low), simd.splat(high));
+    for first in (0..BAND / 2).step_by(S::LANES) {
+        let (a, b) = sums[2 * first..][..2 * S::LANES].split_at(S::LANES);
+        let (gate, up) = simd.load(a).deinterleave(simd.load(b));
         // Comparisons let NaN through, which min and max may not.
         let gate = gate.simd_gt(high).select(high, gate);
         let up = up.simd_gt(high).select(high, up.simd_lt(low).select(low, up));
-        sums[index] = (gate * sigmoid(simd, gate * alpha) * (up + offset)).to_array();
+        (gate * sigmoid(simd, gate * alpha) * (up + offset)).store_slice(&mut sums[first..][..S::LANES]);
     }
 }
 
+/// A validated product, and the addresses of its rows in scratch.
+struct Product<'a> {
+    plan: &'a ProductPlan,
+    prepared: usize,
+    /// Where the outputs go, as the prepared inputs of a packed product, if not to the plan's view.
+    onward: Option<usize>,
+}
+
+/// Multiplies up to a band of `rows` of an expert by the prepared inputs of `slots`, and writes the results.
 #[inline(always)]
-unsafe fn multiply<S: Simd>(simd: S, plan: &ProductPlan, groups: &Groups, prepared: usize, tasks: Range<usize>) {
-    let (matrix, per_token, per_group) = (&plan.weights, plan.slots(), plan.weights.rows.div_ceil(ROWS));
-    let (mut sums, mut inputs) = ([[0.0; ROWS]; GROUP], [0; GROUP]);
-    for task in tasks {
-        let (group, first_row) = (groups.groups[task / per_group], task % per_group * ROWS);
-        let (expert, slots) = (group.expert as usize, &groups.slots[group.first as usize..][..group.count as usize]);
-        for (input, &slot) in inputs.iter_mut().zip(slots) {
-            let row = if plan.x.shape()[1] == 1 { slot as usize / per_token } else { slot as usize };
-            *input = prepared + row * row_bytes(matrix.columns);
+unsafe fn multiply<S: Isa>(simd: S, product: &Product, (expert, slots): (usize, &[u32]), rows: Range<usize>) {
+    #[repr(align(64))]
+    struct Aligned([MaybeUninit<Sums>; GROUP]);
+    let &Product { plan, prepared, onward } = product;
+    let (matrix, per_token) = (&plan.weights, plan.slots());
+    let (mut sums, mut inputs) = (Aligned([MaybeUninit::uninit(); GROUP]), [0; GROUP]);
+    for ((input, sums), &slot) in inputs.iter_mut().zip(&mut sums.0).zip(slots) {
+        let row = if plan.x.shape()[1] == 1 { slot as usize / per_token } else { slot as usize };
+        *input = prepared + row * row_bytes(matrix.columns);
+        sums.write([0.0; BAND]);
+    }
+    let (inputs, rows_per_output) = (&inputs[..slots.len()], 1 + usize::from(plan.swiglu.is_some()));
+    // SAFETY: those sums were just written, the plan is validated, the expert is checked, and each slot's rows belong
+    // to one task.
+    unsafe {
+        let sums = sums.0[..slots.len()].assume_init_mut();
+        let bias = plan.bias.as_ref().filter(|_| expert < matrix.experts);
+        let bias = bias.map(|bias| bias.values([expert]).skip(rows.start));
+        bias.inspect(|bias| prefetch_bytes(bias.address, BAND * bias.dtype.size()));
+        match &matrix.format {
+            _ if expert == matrix.experts => {}
+            &Format::Packed { address, .. } => {
+                packed::multiply(simd, (address, matrix), expert, rows.start, inputs, sums)
+            }
+            Format::Plain(weights) => {
+                with_float!(weights.dtype, F => dot::multiply::<S, F>(simd, weights, expert, rows.clone(), inputs, sums))
+            }
         }
-        let (inputs, sums) = (&inputs[..slots.len()], &mut sums[..slots.len()]);
-        let (rows, rows_per_output) = (ROWS.min(matrix.rows - first_row), 1 + usize::from(plan.swiglu.is_some()));
-        // SAFETY: the plan is validated, the expert is checked, and each slot's rows belong to one task.
-        unsafe {
-            match &matrix.format {
-                _ if expert == matrix.experts => sums.fill([0.0; ROWS]),
-                &Format::Packed { address, .. } => {
-                    packed::multiply(simd, (address, matrix), expert, first_row, inputs, sums)
-                }
-                Format::Plain(weights) => match weights.dtype {
-                    DType::BF16 => dot::multiply::<S, bf16>(simd, weights, expert, first_row, inputs, sums),
-                    DType::F16 => dot::multiply::<S, f16>(simd, weights, expert, first_row, inputs, sums),
-                    _ => dot::multiply::<S, f32>(simd, weights, expert, first_row, inputs, sums),
-                },
+        for (sums, &slot) in sums.iter_mut().zip(slots) {
+            if let Some(bias) = bias {
+                bias.fold_into(simd, &mut sums[..rows.len()], |sum, bias| sum + bias);
             }
-            for (sums, &slot) in sums.iter_mut().zip(slots) {
-                if let (Some(bias), true) = (&plan.bias, expert < matrix.experts) {
-                    bias.values([expert]).skip(first_row).fold_into(simd, &mut sums[..rows], |sum, bias| sum + bias);
-                }
-                if let Some(activation) = plan.swiglu {
-                    activate(simd, activation, sums);
-                }
-                let out = plan.out.values([slot as usize / per_token, slot as usize % per_token]);
-                let sums = &mut sums[..rows / rows_per_output];
-                out.skip(first_row / rows_per_output).finish(simd, sums, plan.scale, plan.accumulate);
+            if let Some(activation) = plan.swiglu {
+                activate(simd, activation, sums);
             }
+            if let Some(onward) = onward {
+                let row = onward + slot as usize * row_bytes(matrix.rows / 2);
+                let block = InputBlock::new(simd, &sums.as_chunks().0[0]);
+                slice_at_mut(row + rows.start / BAND * size_of::<InputBlock>(), 1)[0] = block;
+                continue;
+            }
+            let out = plan.out.values([slot as usize / per_token, slot as usize % per_token]);
+            let sums = &mut sums[..rows.len() / rows_per_output];
+            out.skip(rows.start / rows_per_output).finish(simd, sums, plan.scale, plan.accumulate);
         }
     }
+}
+
+/// The rows of a task: a band, or less of a row-major matrix that would leave threads with few tasks each.
+fn task_rows(matrix: &Matrix, groups: usize, threads: usize) -> usize {
+    const LEAST_TASKS_PER_THREAD: usize = 4;
+    let enough = |&rows: &usize| groups * matrix.rows.div_ceil(rows) >= LEAST_TASKS_PER_THREAD * threads;
+    match matrix.format {
+        Format::Plain(_) if threads > 1 => [BAND, BAND / 2, BAND / 4].into_iter().find(enough).unwrap_or(BAND / 8),
+        _ => BAND,
+    }
+}
+
+/// Prepares the inputs of `plan` in scratch, and returns their address.
+unsafe fn prepare_all(cpu: &Cpu, plan: &ProductPlan, scratch: &mut Scratch) -> usize {
+    let (columns, rows) = (plan.weights.columns, plan.tokens() * plan.x.shape()[1]);
+    let prepared = scratch.take(rows * row_bytes(columns));
+    cpu.pool.for_ranges(rows, ACTIVATIONS_PER_TASK / columns, &|_, rows| {
+        vectorize!(cpu.level, simd => for row in rows {
+            // SAFETY: the plan is validated, and each row has its own part of the scratch.
+            unsafe { prepare(simd, plan, row, prepared + row * row_bytes(columns)) };
+        });
+    });
+    prepared
+}
+
+unsafe fn multiply_all(cpu: &Cpu, groups: &Groups, product: Product) {
+    let matrix = &product.plan.weights;
+    let rows = task_rows(matrix, groups.len(), cpu.pool.threads());
+    let (per_group, product) = (matrix.rows.div_ceil(rows), &product);
+    cpu.pool.for_ranges(groups.len() * per_group, VALUES_PER_TASK / 2 / (rows * matrix.columns), &|_, tasks| {
+        vectorize!(cpu.level, simd => for task in tasks {
+            let (group, first) = (groups.get(task / per_group), task % per_group * rows);
+            // SAFETY: the inputs are prepared, and each task is dealt once.
+            unsafe { multiply(simd, product, group, first..matrix.rows.min(first + rows)) };
+        });
+    });
 }
 
 pub(super) unsafe fn run(cpu: &Cpu, plan: &ProductPlan, groups: &Groups, scratch: &mut Scratch) {
-    let (columns, rows) = (plan.weights.columns, plan.tokens() * plan.x.shape()[1]);
-    let prepared = scratch.take(rows * row_bytes(columns));
-    cpu.pool.for_ranges(rows, VALUES_PER_TASK / columns, &|_, rows| {
-        // SAFETY: the plan is validated, and each row has its own part of the scratch.
-        vectorize!(cpu.level, simd => unsafe {
-            for row in rows {
-                prepare(simd, plan, row, prepared + row * row_bytes(columns));
-            }
-        });
-    });
-    let tasks = groups.groups.len() * plan.weights.rows.div_ceil(ROWS);
-    cpu.pool.for_ranges(tasks, VALUES_PER_TASK / (ROWS * columns), &|_, tasks| {
-        // SAFETY: the rows are prepared, and each task is dealt once.
-        vectorize!(cpu.level, simd => unsafe { multiply(simd, plan, groups, prepared, tasks) });
-    });
+    // SAFETY: the plan is validated, with these groups.
+    unsafe { multiply_all(cpu, groups, Product { plan, prepared: prepare_all(cpu, plan, scratch), onward: None }) }
+}
+
+/// Runs an expert layer's two products. If both are packed, the first prepares the inputs of the second as it goes.
+pub(super) unsafe fn run_both(cpu: &Cpu, [gate_up, down]: [&ProductPlan; 2], groups: &Groups, scratch: &mut Scratch) {
+    let packed = [gate_up, down].iter().all(|plan| plan.weights.plain().is_none());
+    let onward = packed.then(|| scratch.take(down.tokens() * down.slots() * row_bytes(down.weights.columns)));
+    // SAFETY: the plans are validated, with these groups, and the first has SwiGLU and neither scale nor residual.
+    unsafe {
+        multiply_all(cpu, groups, Product { plan: gate_up, prepared: prepare_all(cpu, gate_up, scratch), onward });
+        let prepared = onward.unwrap_or_else(|| prepare_all(cpu, down, scratch));
+        multiply_all(cpu, groups, Product { plan: down, prepared, onward: None });
+    }
 }

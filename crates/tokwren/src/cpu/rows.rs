@@ -15,17 +15,18 @@ impl Normed {
     /// # Safety
     /// `row` and the gain must have `width` floats each, which nothing writes while this lives.
     #[inline(always)]
-    pub unsafe fn new<S: Simd>(simd: S, row: Values, width: usize, norm: Option<&NormPlan>) -> Self {
+    pub unsafe fn new<S: Isa>(simd: S, row: Values, width: usize, norm: Option<&NormPlan>) -> Self {
         let Some(norm) = norm else { return Self { row, gain: None } };
+        prefetch_bytes(norm.gain.address, width.min(4 * PIECE) * norm.gain.dtype.size());
         let (mut piece, mut total) = ([0.0; PIECE], 0.0);
         for first in (0..width).step_by(PIECE) {
             let len = PIECE.min(width - first);
             piece[len..].fill(0.0);
             // SAFETY: the piece lies within the row.
             unsafe { row.skip(first).load(simd, &mut piece[..len]) };
-            let mut squares = V::splat(simd, 0.0);
-            for &lanes in vectors(&piece) {
-                let x = V::load_array(simd, lanes);
+            let mut squares = simd.splat(0.0);
+            for lanes in piece.chunks_exact(S::LANES) {
+                let x = simd.load(lanes);
                 squares = x.mul_add(x, squares);
             }
             total += squares.reduce_sum();
@@ -38,7 +39,7 @@ impl Normed {
     /// # Safety
     /// They must lie within the row.
     #[inline(always)]
-    pub unsafe fn load<S: Simd>(&self, simd: S, first: usize, to: &mut [f32]) {
+    pub unsafe fn load<S: Isa>(&self, simd: S, first: usize, to: &mut [f32]) {
         // SAFETY: as promised here and to `new`.
         unsafe {
             self.row.skip(first).load(simd, to);
@@ -50,7 +51,7 @@ impl Normed {
 }
 
 #[inline(always)]
-unsafe fn map_row<S: Simd>(simd: S, plan: &RowsPlan, token: usize) {
+unsafe fn map_row<S: Isa>(simd: S, plan: &RowsPlan, token: usize) {
     let (entries, width, mut piece) = (plan.x.shape()[0], plan.x.shape()[1], [0.0; PIECE]);
     // SAFETY: the plan is validated, the id is checked, and this task alone writes the row.
     unsafe {

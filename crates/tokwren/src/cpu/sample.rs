@@ -6,7 +6,7 @@
 use super::{
     Cpu, VALUES_PER_TASK,
     simd::*,
-    top_k::{Candidates, Key, Row, Selection, select},
+    top_k::{Buffers, Key, Piece, Row, Selection, select},
 };
 use crate::ops::{
     limits::TOP_K,
@@ -72,19 +72,20 @@ impl Race {
 
     /// The winner among the ids ranked before `limit`, and the weight of those ids.
     #[inline(always)]
-    fn before<S: Simd>(mut self, simd: S, row: &Row, max: f32, limit: Key) -> (Key, f32) {
+    fn before<S: Isa>(mut self, simd: S, row: &Row, max: f32, limit: Key, piece: &mut Piece) -> (Key, f32) {
         let mut mass = 0f64;
         row.for_each_piece(
             simd,
+            piece,
             #[inline(always)]
             |first, logits| {
-                let mut weights = V::splat(simd, 0.0);
-                for (index, lanes) in vectors(logits).iter().enumerate() {
-                    let (id, x) = (first + index * LANES, V::load_array(simd, *lanes));
-                    let earlier = V::from_fn(simd, |lane| lane as f32).simd_lt((limit.id() as i64 - id as i64) as f32);
+                let mut weights = simd.splat(0.0);
+                for (index, lanes) in logits.chunks_exact(S::LANES).enumerate() {
+                    let (id, x) = (first + index * S::LANES, simd.load(lanes));
+                    let earlier = simd.lane_numbers().simd_lt((limit.id() as i64 - id as i64) as f32);
                     let kept = !x.simd_le(limit.logit()) | (x.simd_eq(limit.logit()) & earlier);
                     let scaled = (x - max) * row.inverse_temperature;
-                    weights += kept.select(exp(simd, scaled), V::splat(simd, 0.0));
+                    weights += kept.select(exp(simd, scaled), simd.splat(0.0));
                     let mut entering = (kept & scaled.simd_ge(self.floor.max(self.score - Noise::MOST))).to_bitmask();
                     while entering != 0 {
                         let lane = entering.trailing_zeros() as usize;
@@ -109,7 +110,7 @@ impl<T: Copy> Setting<T> {
 }
 
 #[inline(always)]
-unsafe fn draw<S: Simd>(simd: S, plan: &SamplePlan, index: usize, candidates: &mut Candidates) -> Key {
+unsafe fn draw<S: Isa>(simd: S, plan: &SamplePlan, index: usize, buffers: &mut Buffers) -> Key {
     let columns = plan.logits.shape()[1];
     // SAFETY: the plan is validated, and has this row.
     let (temperature, top_k, top_p, min_p, noise) = unsafe {
@@ -119,8 +120,7 @@ unsafe fn draw<S: Simd>(simd: S, plan: &SamplePlan, index: usize, candidates: &m
     let (greedy, cut) = (!(temperature.is_normal() && temperature > 0.0), (1..columns).contains(&top_k));
     // SAFETY: as above.
     let row = unsafe { Row::new(plan.logits.values([index]), columns, if greedy { 1.0 } else { temperature }) };
-    let Selection { keys, max, sum } =
-        select(simd, &row, if cut && !greedy { top_k.min(TOP_K) } else { 1 }, candidates);
+    let Selection { keys, max, sum } = select(simd, &row, if cut && !greedy { top_k.min(TOP_K) } else { 1 }, buffers);
     if greedy || sum.is_nan() || sum == 0.0 {
         return keys[0];
     }
@@ -139,9 +139,10 @@ unsafe fn draw<S: Simd>(simd: S, plan: &SamplePlan, index: usize, candidates: &m
         }
         return race.winner;
     }
-    let mut winner = race.before(simd, &row, max, Key::NONE).0;
-    while top_p < 1.0 && winner != keys[0] {
-        let (next, mass) = race.before(simd, &row, max, winner);
+    let (best, piece) = (keys[0], &mut buffers.piece);
+    let mut winner = race.before(simd, &row, max, Key::NONE, piece).0;
+    while top_p < 1.0 && winner != best {
+        let (next, mass) = race.before(simd, &row, max, winner, piece);
         if mass < top_p * sum {
             break;
         }
@@ -152,10 +153,10 @@ unsafe fn draw<S: Simd>(simd: S, plan: &SamplePlan, index: usize, candidates: &m
 
 pub(super) unsafe fn run(cpu: &Cpu, plan: &SamplePlan) {
     cpu.pool.for_ranges(plan.logits.shape()[0], VALUES_PER_TASK / plan.logits.shape()[1], &|_, rows| {
-        let mut candidates = [Key::NONE; 2 * TOP_K];
+        let buffers = &mut { Buffers::EMPTY };
         vectorize!(cpu.level, simd => for row in rows {
             // SAFETY: the plan is validated, and each row is dealt once.
-            unsafe { plan.out.set([row], draw(simd, plan, row, &mut candidates).id() as i32) };
+            unsafe { plan.out.set([row], draw(simd, plan, row, buffers).id() as i32) };
         });
     });
 }

@@ -1,4 +1,4 @@
-//! Softmax + top-k. A task is one row, read once: a threshold rejects most logits a vector at a time, and the rest
+//! Softmax + top-k. A task is one row, read once: a threshold rejects most logits 64 at a time, and the rest
 //! gather in a buffer that is cut back to its best k whenever it fills.
 
 use super::{
@@ -35,7 +35,22 @@ impl Key {
     }
 }
 
-const PIECE: usize = 1024;
+/// Logits that one mask covers.
+const RUN: usize = 64;
+
+/// Some logits of a row, as f32.
+#[repr(align(64))]
+pub(super) struct Piece([f32; 16 * RUN]);
+
+/// A task's memory.
+pub(super) struct Buffers {
+    pub piece: Piece,
+    candidates: [Key; 2 * TOP_K + RUN],
+}
+
+impl Buffers {
+    pub const EMPTY: Self = Self { piece: Piece([0.0; _]), candidates: [Key::NONE; _] };
+}
 
 /// A row of logits, and what their differences are multiplied by.
 #[derive(Clone, Copy)]
@@ -52,17 +67,30 @@ impl Row {
         Self { logits, columns, inverse_temperature: temperature.recip() }
     }
 
-    /// Calls `visit` with the first id and the logits of each piece of the row, padded with −∞ to whole vectors.
+    /// Calls `visit` with the first id and the logits of each piece of the row, padded with −∞ to whole runs.
     #[inline(always)]
-    pub fn for_each_piece<S: Simd>(&self, simd: S, mut visit: impl FnMut(usize, &[f32])) {
-        let mut piece = [0.0; PIECE];
-        for first in (0..self.columns).step_by(PIECE) {
-            let len = PIECE.min(self.columns - first);
+    pub fn for_each_piece<S: Isa>(&self, simd: S, Piece(piece): &mut Piece, mut visit: impl FnMut(usize, &[f32])) {
+        for first in (0..self.columns).step_by(piece.len()) {
+            let len = piece.len().min(self.columns - first);
             // SAFETY: the piece lies within the row that `new` was promised.
             unsafe { self.logits.skip(first).load(simd, &mut piece[..len]) };
-            piece[len..len.next_multiple_of(LANES)].fill(f32::NEG_INFINITY);
-            visit(first, &piece[..len.next_multiple_of(LANES)]);
+            piece[len..len.next_multiple_of(RUN)].fill(f32::NEG_INFINITY);
+            visit(first, &piece[..len.next_multiple_of(RUN)]);
         }
+    }
+
+    /// The weight of the piece that begins at `first`. The next is prefetched meanwhile.
+    #[inline(never)]
+    fn weigh<S: Isa>(self, simd: S, first: usize, logits: &[f32], max: f32) -> f32 {
+        let (next, size) = (self.logits.skip(first + logits.len()).address, self.logits.dtype.size());
+        vectorize!(simd => {
+            let mut weights = simd.splat(0.0);
+            for (index, lanes) in logits.chunks_exact(S::LANES).enumerate() {
+                prefetch(next + index * S::LANES * size);
+                weights += exp(simd, (simd.load(lanes) - max) * self.inverse_temperature);
+            }
+            weights.reduce_sum()
+        })
     }
 
     /// The unnormalised probability of a logit, in a row whose largest is `max`.
@@ -80,61 +108,85 @@ pub(super) struct Selection<'a> {
     pub sum: f32,
 }
 
-pub(super) type Candidates = [Key; 2 * TOP_K];
+/// The largest of each lane. NaN may be passed over, and shows in the sum.
+#[inline(always)]
+fn largest<S: Isa>(simd: S, logits: &[f32]) -> V<S> {
+    let (mut a, mut b) = (simd.splat(f32::NEG_INFINITY), simd.splat(f32::NEG_INFINITY));
+    for pair in logits.chunks_exact(2 * S::LANES) {
+        (a, b) = (simd.load(&pair[..S::LANES]).max(a), simd.load(&pair[S::LANES..]).max(b));
+    }
+    a.max(b)
+}
+
+/// A key that at least `k` of `lanes` rank above. With it a router's row has hardly more candidates than winners.
+#[inline(always)]
+fn first_threshold<S: Isa>(simd: S, lanes: V<S>, k: usize) -> Key {
+    let (mut as_large, none) = (simd.splat(0.0), simd.splat(f32::NEG_INFINITY));
+    for &other in lanes.as_slice() {
+        as_large += lanes.simd_le(other).select(simd.splat(1.0), simd.splat(0.0));
+    }
+    let kth = as_large.simd_ge(k as f32).select(lanes, none).reduce_max();
+    let below = kth - kth.abs() * f32::EPSILON - f32::MIN_POSITIVE;
+    if below.is_finite() { Key::new(below, 0) } else { Key::NONE }
+}
+
+/// Moves the best `k` of `keys` to the front, and returns the last of those.
+fn cut(keys: &mut [Key], k: usize) -> Key {
+    *keys.select_nth_unstable_by(k - 1, |a, b| b.cmp(a)).1
+}
 
 #[inline(always)]
-pub(super) fn select<'a, S: Simd>(simd: S, row: &Row, k: usize, candidates: &'a mut Candidates) -> Selection<'a> {
+pub(super) fn select<'a, S: Isa>(simd: S, row: &Row, k: usize, buffers: &'a mut Buffers) -> Selection<'a> {
+    let Buffers { piece, candidates } = buffers;
     let (room, mut count, mut threshold) = ((2 * k).max(32), 0, Key::NONE);
     let (mut max, mut sum) = (f32::MIN, 0f64);
     row.for_each_piece(
         simd,
+        piece,
         #[inline(always)]
         |first, logits| {
-            let most = largest(simd, logits);
-            if most > max {
+            let lanes = largest(simd, logits);
+            let most = lanes.reduce_max();
+            if first == 0 {
+                (max, threshold) = (most.max(max), first_threshold(simd, lanes, k));
+            } else if most > max {
                 (sum, max) = (sum * f64::from(row.weight(max, most)), most);
             }
-            let mut weights = V::splat(simd, 0.0);
-            for &lanes in vectors(logits) {
-                weights += exp(simd, (V::load_array(simd, lanes) - max) * row.inverse_temperature);
-            }
-            sum += f64::from(weights.reduce_sum());
+            sum += f64::from(row.weigh(simd, first, logits, max));
 
-            // Ids ascend, so a tie with the threshold loses. NaN on either side goes on to the exact comparison.
-            let mut least = threshold.logit();
-            for (index, lanes) in vectors(logits).iter().enumerate() {
-                let mut passed = !V::load_array(simd, *lanes).simd_le(least).to_bitmask() as u8;
+            for (first, run) in (first..).step_by(RUN).zip(logits.as_chunks::<RUN>().0) {
+                // Ids ascend, so a tie with the threshold loses. NaN on either side goes on to the exact comparison.
+                let (least, mut lost) = (simd.splat(threshold.logit()), 0);
+                for lane in (0..RUN).step_by(S::LANES) {
+                    lost |= simd.load(&run[lane..][..S::LANES]).simd_le(least).to_bitmask() << lane;
+                }
+                let mut passed = !lost & u64::MAX >> (first + RUN).saturating_sub(row.columns);
                 while passed != 0 {
-                    let lane = passed.trailing_zeros() as usize;
+                    let place = passed.trailing_zeros() as usize;
                     passed &= passed - 1;
-                    let id = first + index * LANES + lane;
-                    let key = Key::new(lanes[lane], id);
-                    if key > threshold && id < row.columns {
-                        candidates[count] = key;
-                        count += 1;
-                    }
-                    if count == room {
-                        (threshold, count) = (*candidates[..room].select_nth_unstable_by(k - 1, |a, b| b.cmp(a)).1, k);
-                        least = threshold.logit();
-                    }
+                    candidates[count] = Key::new(run[place], first + place);
+                    count += usize::from(candidates[count] > threshold);
+                }
+                if count >= room {
+                    (threshold, count) = (cut(&mut candidates[..count], k), k);
                 }
             }
         },
     );
-    candidates[..count].select_nth_unstable_by(k - 1, |a, b| b.cmp(a));
+    cut(&mut candidates[..count], k);
     candidates[..k].sort_unstable_by(|a, b| b.cmp(a));
     Selection { keys: &candidates[..k], max, sum: sum as f32 }
 }
 
 #[inline(always)]
-unsafe fn top_k<S: Simd>(simd: S, plan: &TopKPlan, index: usize, candidates: &mut Candidates) {
+unsafe fn top_k<S: Isa>(simd: S, plan: &TopKPlan, index: usize, buffers: &mut Buffers) {
     let k = plan.ids.shape()[1];
     // SAFETY: the plan is validated, and this task alone writes the row.
     let (row, ids, probabilities) = unsafe {
         let row = Row::new(plan.logits.values([index]), plan.logits.shape()[1], plan.temperature);
         (row, slice_at_mut::<i32>(plan.ids.at([index]), k), slice_at_mut::<f32>(plan.probabilities.at([index]), k))
     };
-    let Selection { keys, max, mut sum } = select(simd, &row, k, candidates);
+    let Selection { keys, max, mut sum } = select(simd, &row, k, buffers);
     for ((id, probability), key) in ids.iter_mut().zip(&mut *probabilities).zip(keys) {
         (*id, *probability) = (key.id() as i32, row.weight(key.logit(), max));
     }
@@ -147,8 +199,8 @@ unsafe fn top_k<S: Simd>(simd: S, plan: &TopKPlan, index: usize, candidates: &mu
 
 pub(super) unsafe fn run(cpu: &Cpu, plan: &TopKPlan) {
     cpu.pool.for_ranges(plan.logits.shape()[0], VALUES_PER_TASK / plan.logits.shape()[1], &|_, rows| {
-        let mut candidates = [Key::NONE; 2 * TOP_K];
+        let buffers = &mut { Buffers::EMPTY };
         // SAFETY: the plan is validated, and each row is dealt once.
-        vectorize!(cpu.level, simd => for row in rows { unsafe { top_k(simd, plan, row, &mut candidates) } });
+        vectorize!(cpu.level, simd => for row in rows { unsafe { top_k(simd, plan, row, buffers) } });
     });
 }
