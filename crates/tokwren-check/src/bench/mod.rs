@@ -1,5 +1,6 @@
 //! Benchmarks. docs/performance.md has the method, and the format of a file of cases.
 
+mod bandwidth;
 mod kernels;
 mod model;
 mod timing;
@@ -12,8 +13,8 @@ use tokwren::Backend;
 /// The cases that are built in, as JSON.
 pub const CASES: &str = include_str!("cases.json");
 
-const FAMILIES: [&str; 9] =
-    ["attention", "moe", "dense", "pack", "softmax", "softmax_topk", "sample", "step", "prompt"];
+const FAMILIES: [&str; 10] =
+    ["attention", "moe", "dense", "pack", "softmax", "softmax_topk", "sample", "step", "prompt", "bandwidth"];
 
 /// One case of one family.
 pub struct Case {
@@ -93,6 +94,7 @@ impl Case {
             "softmax" => kernels::softmax(backend, fields),
             "softmax_topk" => kernels::top_k(backend, fields),
             "sample" => kernels::sample(backend, fields),
+            "bandwidth" => bandwidth::host(fields),
             "step" => model::step(backend, fields),
             _ => model::prompt(backend, fields),
         };
