@@ -19,6 +19,8 @@ DEVICE = "cuda" if CUDA else "cpu"
 OURS = "tokwren"
 # Wide enough for peers that round to bf16 between kernels. A wrong layout or mask is off by about 1.
 TOLERANCE = 0.05
+# A graph replays twelve times, unless that would take longer than this.
+MOST_US = 500_000
 
 
 @dataclass
@@ -73,11 +75,11 @@ def difference(theirs: Tensor, ours: Tensor) -> float:
 def microseconds(calls: list[Call]) -> float:
     """A call's median time. On CUDA the calls replay as one graph, which leaves out the host's share."""
     calls = calls * -(-16 // len(calls))
-    times = []
+    times: list[float] = []
     if CUDA:
         with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
             outputs = [call() for call in calls]  # held, so that they do not share one cached buffer
-        for _ in range(12):
+        while len(times) < 12 and sum(times) * len(calls) < MOST_US:
             start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
             start.record()
             graph.replay()
@@ -89,4 +91,4 @@ def microseconds(calls: list[Call]) -> float:
             start = time.perf_counter()
             call()
             times.append((time.perf_counter() - start) * 1e6)
-    return float(statistics.median(times[3:]))
+    return float(statistics.median(times[len(times) // 4 :]))

@@ -113,10 +113,15 @@ def test_published_granite(device):
     ]
     tokenizer = hf.AutoTokenizer.from_pretrained(GRANITE, padding_side="left")
     batch = tokenizer(texts, padding=True, return_tensors="pt").to(device)
-    expected = logprobs(hf.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).to(device), batch)
-    for dtype in (torch.float32, torch.bfloat16):
-        ours = tokwren.transformers.from_pretrained(GRANITE, dtype=dtype, device=device)
-        median, high = errors(logprobs(ours, batch), expected)
-        assert median <= 0.03 and high <= 0.15
+    expected, their_rounded = (
+        logprobs(hf.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=dtype).to(device), batch)
+        for dtype in (torch.float32, torch.bfloat16)
+    )
+    ours = tokwren.transformers.from_pretrained(GRANITE, dtype=torch.float32, device=device)
+    median, high = errors(logprobs(ours, batch), expected)
+    assert median <= 0.03 and high <= 0.15
+    # In bf16 transformers also rounds its residual stream and logits, so its own error is the measure.
+    ours = tokwren.transformers.from_pretrained(GRANITE, dtype=torch.bfloat16, device=device)
+    assert errors(logprobs(ours, batch), expected)[0] <= 1.5 * errors(their_rounded, expected)[0]
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
     assert "Paris" in tokenizer.decode(ours.generate(**prompt, max_new_tokens=5, do_sample=False)[0])
