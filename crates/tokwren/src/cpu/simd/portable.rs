@@ -1,6 +1,7 @@
 //! Plain Rust, for every other processor.
 
-use fearless_simd::{i16x8, i32x4, u8x16, u16x8, u32x4};
+use bytemuck::cast;
+use fearless_simd::{i16x8, i32x4, u8x16, u32x4};
 
 use super::*;
 
@@ -37,12 +38,26 @@ impl Isa for Fallback {
         f32x4::from_fn(self, |lane| vectors[lane].reduce_sum())
     }
 
+    /// In 16-bit halves, which the baseline of most processors can multiply eight at a time.
     #[inline(always)]
     fn dot_bytes(self, sums: i32x4<Self>, weights: u8x16<Self>, inputs: [i8; 4]) -> i32x4<Self> {
-        let (pairs, [a, b, c, d]) = (weights.bitcast::<u16x8<Self>>(), inputs.map(i16::from));
-        let (even, odd): (i16x8<Self>, i16x8<Self>) = ((pairs & 255).bitcast(), (pairs >> 8).bitcast());
-        let products = even * i16x8::load_array(self, [a, c, a, c, a, c, a, c])
-            + odd * i16x8::load_array(self, [b, d, b, d, b, d, b, d]);
-        sums + products.pairwise_widening_add()
+        let (mut halves, pairs): ([i16; 8], [u16; 8]) = (cast(sums.to_array()), cast(weights.to_array()));
+        let inputs: [i16; 8] = cast([inputs; 4]);
+        for lane in 0..8 {
+            let even = ((pairs[lane] & 255) as i16).wrapping_mul(inputs[lane] << 8 >> 8);
+            let odd = ((pairs[lane] >> 8) as i16).wrapping_mul(inputs[lane] >> 8);
+            halves[lane] = halves[lane].wrapping_add(even).wrapping_add(odd);
+        }
+        i32x4::load_array(self, cast(halves))
+    }
+
+    #[inline(always)]
+    fn start_sums(halves: [i16; 2]) -> i32 {
+        cast(halves)
+    }
+
+    #[inline(always)]
+    fn join_sums(self, high: i32x4<Self>, base: i16, low: i32x4<Self>) -> i32x4<Self> {
+        high.bitcast::<i16x8<Self>>().pairwise_dot_product(base) + low.bitcast::<i16x8<Self>>().pairwise_widening_add()
     }
 }
