@@ -191,6 +191,9 @@ fn shapes<B: Backend>(suite: &mut Suite<B>) {
             Shape { dtype, cache, key_packed: true, sequences: mixed.clone(), ..small(&[]) },
         );
     }
+    for keys in [50, 700, 2500] {
+        add(format!("eleven-kv-heads-{keys}-keys"), Shape::decode(22, 11, 32, &[keys]));
+    }
     add("many-ragged-sequences".into(), small(&(0..300).map(|index| 6000 / (index + 1)).collect::<Vec<_>>()));
     add("no-tokens".into(), Shape { sequences: vec![(5, 0)], ..small(&[]) });
     for cache in [DType::E4M3, DType::E5M2] {

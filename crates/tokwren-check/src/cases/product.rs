@@ -81,6 +81,13 @@ pub(super) fn add<B: Backend>(suite: &mut Suite<B>) {
         },
         |_| 76_800.0,
     );
+    // Integer activations are split into digits, whose sums are largest when all weights are ±6 and all inputs alike.
+    suite.case("product/mxfp4-largest-integer-sums", |_| {
+        let blocks = [0x77, 0xff, 0xf7].into_iter().flat_map(|codes| [codes; 16]).collect();
+        let value = |token: usize, column| if column == 0 { 127.0 } else { [127.0, 126.499, 125.501][token % 3] };
+        let x = Array::from_fn(DType::F32, &[6, 32], |i| value(i / 32, i % 32) * if i < 96 { 1.0 } else { -1.0 });
+        Product::new(x, Matrix::Mxfp4 { shape: [1, 3, 32], blocks, scales: vec![127; 3] })
+    });
     for (columns, tokens) in
         [32, 96, 512, 2880].into_iter().flat_map(|columns| [1, 13, 200].map(|tokens| (columns, tokens)))
     {
