@@ -1,7 +1,9 @@
 //! Products with row-major weights: tiles of 4 rows by a few tokens, whose sums stay in registers along K.
 //!
 //! A tile's rows come from the four quarters of a band. Each quarter is then one long run of memory, and a core reads
-//! four such runs about a third faster than one.
+//! four such runs faster than one.
+
+use std::ops::Range;
 
 use fearless_simd::f32x4;
 
@@ -102,7 +104,7 @@ pub(super) unsafe fn multiply<S: Isa, F: Float>(
     simd: S,
     weights: &RawView,
     expert: usize,
-    rows: std::ops::Range<usize>,
+    rows: Range<usize>,
     inputs: &[usize],
     sums: &mut [Sums],
 ) {

@@ -5,7 +5,7 @@
 //! as two digits of a byte each.
 //!
 //! A band is four panels, and the matrix is four planes that hold one panel of every band. Consecutive bands are then
-//! four long runs of memory, which a core reads about a third faster than one.
+//! four long runs of memory, which a core reads faster than one.
 
 use fearless_simd::u32x4;
 
@@ -224,7 +224,8 @@ pub(super) unsafe fn multiply<S: Isa>(
     let address = address + (expert * bands + first_row / BAND) * blocks * size_of::<PanelBlock>();
     let weights = [address, plane_blocks * size_of::<PanelBlock>(), blocks];
     for_tiles!(first in inputs.len(), INPUTS in [8 if S::ROOMY, 4, 2, 1] => {
+        let (inputs, sums) = (inputs[first..].as_chunks().0[0], &mut sums[first..].as_chunks_mut().0[0]);
         // SAFETY: as the caller promises.
-        unsafe { band::<S, INPUTS>(simd, weights, inputs[first..].as_chunks().0[0], &mut sums[first..].as_chunks_mut().0[0]) }
+        unsafe { band::<S, INPUTS>(simd, weights, inputs, sums) }
     });
 }

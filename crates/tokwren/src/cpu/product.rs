@@ -108,7 +108,8 @@ unsafe fn multiply<S: Isa>(simd: S, product: &Product, (expert, slots): (usize, 
                 packed::multiply(simd, (address, matrix), expert, rows.start, inputs, sums)
             }
             Format::Plain(weights) => {
-                with_float!(weights.dtype, F => dot::multiply::<S, F>(simd, weights, expert, rows.clone(), inputs, sums))
+                let rows = rows.clone();
+                with_float!(weights.dtype, F => dot::multiply::<S, F>(simd, weights, expert, rows, inputs, sums))
             }
         }
         for (sums, &slot) in sums.iter_mut().zip(slots) {

@@ -176,8 +176,8 @@ mod tests {
     #[test]
     fn the_helpers_end_with_the_team() {
         let seats = Arc::downgrade(&Team::new(4).unwrap().seats);
-        while seats.strong_count() > 0 {
-            thread::yield_now();
+        for _ in (0..60_000).take_while(|_| seats.strong_count() > 0) {
+            thread::sleep(Duration::from_millis(1));
         }
         assert!(seats.upgrade().is_none());
     }

@@ -23,7 +23,9 @@ pub(super) struct Ahead<'a> {
     /// What is added to the addresses of each half.
     offsets: [usize; 2],
     head_bytes: usize,
+    /// Keys of each half so far.
     fetched: usize,
+    /// How many there will be. Each earns half a block of credit, and fetching a key costs this much.
     ticks: usize,
     credit: usize,
 }
@@ -114,7 +116,8 @@ impl Block<'_> {
         vectorize!(simd => for_tiles!(first in states.len(), ROWS in [8 if S::ROOMY, 4, 2, 1] => {
             let (weights, states) = (&weights[first..][..ROWS], &mut states[first..][..ROWS]);
             for step in 0..self.steps {
-                let (offset, mut sums) = (self.offset + step * 2 * S::LANES * size_of::<F>(), [[simd.splat(0.0); 2]; ROWS]);
+                let offset = self.offset + step * 2 * S::LANES * size_of::<F>();
+                let mut sums = [[simd.splat(0.0); 2]; ROWS];
                 for run in 0..self.keys.min(KEYS).div_ceil(TICK_KEYS) {
                     ahead.tick();
                     for key in run * TICK_KEYS..(run + 1) * TICK_KEYS {
@@ -125,7 +128,8 @@ impl Block<'_> {
                         let values = unsafe { slice_at(self.addresses[key] + offset, 2 * S::LANES) };
                         for row in 0..ROWS {
                             for half in 0..2 {
-                                sums[row][half] = F::half(simd, values, half).mul_add(weights[row][key], sums[row][half]);
+                                let sum = &mut sums[row][half];
+                                *sum = F::half(simd, values, half).mul_add(weights[row][key], *sum);
                             }
                         }
                     }

@@ -184,9 +184,12 @@ impl Tile {
                 locate(call, piece, keys.end.min(piece.keys.1 - 1), next);
 
                 for (index, kv_head) in kv_heads.clone().enumerate() {
-                    let (ahead, head) = if kv_head + 1 < kv_heads.end { (&*halves, kv_head + 1) } else { (&*next, kv_heads.start) };
+                    let last = kv_head + 1 == kv_heads.end;
+                    let (ahead, head) = if last { (&*next, kv_heads.start) } else { (&*halves, kv_head + 1) };
                     let ahead = &mut Ahead::new::<S>(ahead, offsets(head), head_bytes, count, steps);
-                    let block = |half: usize| Block { addresses: &halves[half], offset: offsets(kv_head)[half], keys: keys.len(), steps };
+                    let block = |half: usize| {
+                        Block { addresses: &halves[half], offset: offsets(kv_head)[half], keys: keys.len(), steps }
+                    };
                     let states = &mut states[index * count..][..count];
 
                     let k = if widening { self.widened.of(simd, &call.k, block(0)) } else { block(0) };

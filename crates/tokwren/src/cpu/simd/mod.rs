@@ -89,7 +89,7 @@ pub(crate) trait Isa: Simd {
     }
 }
 
-/// An instruction set, with the proof that this processor has it.
+/// One of the [`Isa`]s, with the proof that this processor has it.
 #[derive(Clone, Copy)]
 pub(crate) enum Level {
     Portable(Fallback),

@@ -65,7 +65,7 @@ pub(super) unsafe fn softmax<S: Isa>(
     }
 
     let norms = sum;
-    // Apart from the logarithms, the reciprocals vectorise.
+    // In a loop of their own, the reciprocals vectorise.
     match log {
         true => norms.iter_mut().for_each(|sum| *sum = norm(*sum, true)),
         false => norms.iter_mut().for_each(|sum| *sum = norm(*sum, false)),

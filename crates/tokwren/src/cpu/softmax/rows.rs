@@ -37,6 +37,7 @@ pub(super) unsafe fn softmax<S: Isa, F: Float>(simd: S, plan: &SoftmaxPlan, rows
         Some(first) => simd.lane_numbers().simd_ge((whole - first) as f32),
         None => simd.lane_numbers().simd_lt(length as f32),
     };
+    // Short rows pass sooner than memory answers, so their prefetches go a kilobyte ahead.
     let rows_ahead = 1024usize.div_ceil(padded * size_of::<F>());
     for row in rows {
         let (from, to, next) = (plan.x.at([row]), plan.out.at([row]), plan.x.at([row + rows_ahead]));
