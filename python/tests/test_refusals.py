@@ -63,6 +63,7 @@ def test_wrong_values(message, call):
         ("lengths is torch.int64", lambda: tokwren.attention(Q, K, K, lengths=torch.tensor([3]))),
         ("seeds is torch.int32", lambda: tokwren.sample(X, seeds=IDS[:, 0], positions=IDS[:, 0])),
         ("experts is of type list", lambda: tokwren.moe(X, LAYER.dense, IDS, X)),
+        ("activation is 'silu'", lambda: Experts.from_mxfp4(*LAYER.tensors, activation="silu")),
         ("expected uint8", lambda: tokwren.dequantize_mxfp4(BLOCKS.int(), SCALES)),
     ],
 )

@@ -60,6 +60,8 @@ def _check_shapes(
 
 def _interleave(rows: Tensor, activation: SwiGLU) -> Tensor:
     """`[experts, 2 * intermediate, ...]` in the order that the kernels read."""
+    if not isinstance(activation, SwiGLU):
+        raise TypeError(f"{_OP}: activation is {activation!r}, expected GPT_OSS, SILU or another SwiGLU")
     return rows if activation.interleaved else rows.unflatten(1, (2, -1)).transpose(1, 2).flatten(1, 2)
 
 
