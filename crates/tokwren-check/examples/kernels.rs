@@ -4,7 +4,7 @@ use std::{ops::ControlFlow, path::PathBuf, process::ExitCode};
 
 use anyhow::Result;
 use clap::{Parser, Subcommand};
-use tokwren::{Backend, Cpu, Cuda};
+use tokwren::{Backend, Cpu, Cuda, Wgpu};
 use tokwren_check::bench::{CASES, Case};
 
 #[derive(Parser)]
@@ -12,8 +12,11 @@ struct Arguments {
     /// Runs on the CPU instead of CUDA.
     #[arg(long, global = true)]
     cpu: bool,
-    /// Only compiles the CUDA kernels that the command would use, for a compute capability such as 90. It needs no GPU.
+    /// Runs on wgpu instead of CUDA.
     #[arg(long, global = true, conflicts_with = "cpu")]
+    wgpu: bool,
+    /// Only compiles the CUDA kernels that the command would use, for a compute capability such as 90. It needs no GPU.
+    #[arg(long, global = true, conflicts_with_all = ["cpu", "wgpu"])]
     compile_for: Option<usize>,
     #[command(subcommand)]
     command: Command,
@@ -53,7 +56,10 @@ fn run<B: Backend>(open: impl Fn() -> tokwren::Result<B>, command: Command, coun
         Command::Check { filter, jobs } => {
             let backends = (0..jobs).map(|_| open()).collect::<Result<Vec<_>, _>>()?;
             tokwren_check::check(&backends, &filter, |outcome| {
-                tally(outcome.error.map(|error| format!("{}: {error}", outcome.case)));
+                match outcome.error.map(|error| format!("{}: {error}", outcome.case)) {
+                    Some(reason) if outcome.skipped => eprintln!("skipped {reason}"),
+                    error => tally(error),
+                }
                 ControlFlow::Continue(())
             });
         }
@@ -70,11 +76,12 @@ fn run<B: Backend>(open: impl Fn() -> tokwren::Result<B>, command: Command, coun
 }
 
 fn main() -> Result<ExitCode> {
-    let Arguments { cpu, compile_for, command } = Arguments::parse();
+    let Arguments { cpu, wgpu, compile_for, command } = Arguments::parse();
     let passed = match compile_for {
         // Nothing is computed, so every result is wrong, and only the compiler's errors count.
         Some(arch) => run(|| Cuda::compile_only(arch), command, |error| error.contains("did not compile"))?,
         None if cpu => run(Cpu::new, command, |_| true)?,
+        None if wgpu => run(Wgpu::allowing_software, command, |_| true)?,
         None => run(|| Cuda::new(0), command, |_| true)?,
     };
     Ok(if passed { ExitCode::SUCCESS } else { ExitCode::FAILURE })

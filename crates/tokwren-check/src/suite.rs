@@ -23,7 +23,7 @@ pub struct Outcome {
     pub passed: bool,
     /// Why it failed, or why it was skipped.
     pub error: Option<String>,
-    /// The device has too little memory for the case.
+    /// The case is past the device's memory or its limits.
     pub skipped: bool,
 }
 
@@ -92,7 +92,7 @@ pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcom
                     let error = run(backend, &mut Rng::with_seed(seed)).err();
                     let skipped = matches!(
                         error.as_ref().and_then(|error| error.downcast_ref()),
-                        Some(tokwren::Error::OutOfMemory { .. })
+                        Some(tokwren::Error::OutOfMemory { .. } | tokwren::Error::DeviceLimit { .. })
                     );
                     let outcome = Outcome {
                         case,

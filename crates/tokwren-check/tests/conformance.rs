@@ -2,7 +2,7 @@
 
 use std::{io::Write, ops::ControlFlow};
 
-use tokwren::{Backend, Cpu, Cuda, Error};
+use tokwren::{Backend, Cpu, Cuda, Error, Wgpu};
 
 fn conforms<B: Backend>(backend: B) {
     let (mut cases, mut failures) = (0, Vec::new());
@@ -33,6 +33,16 @@ fn cuda() {
     match Cuda::new(0) {
         Ok(cuda) => conforms(cuda),
         Err(error @ (Error::NoDevice(_) | Error::NoCompiler(_))) => skip("cuda", &error),
+        Err(error) => panic!("{error}"),
+    }
+}
+
+/// A software adapter would take many minutes, and is left to `.ci/wgpu`.
+#[test]
+fn wgpu() {
+    match Wgpu::new() {
+        Ok(wgpu) => conforms(wgpu),
+        Err(error @ Error::NoDevice(_)) => skip("wgpu", &error),
         Err(error) => panic!("{error}"),
     }
 }

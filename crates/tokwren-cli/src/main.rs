@@ -12,9 +12,9 @@ mod text;
 
 use std::process::ExitCode;
 
-use anyhow::{Result, bail};
+use anyhow::Result;
 use clap::Parser;
-use tokwren::{Backend, Cpu, Cuda};
+use tokwren::{Backend, Cpu, Cuda, Wgpu};
 
 use crate::{
     arguments::{Arguments, BackendName, Command},
@@ -39,18 +39,30 @@ fn run_on<B: Backend>(
     }
 }
 
+/// The back end, if it opened. A GPU that is there but cannot be used gets a note.
+fn usable<B>(name: &str, opened: tokwren::Result<B>) -> Option<B> {
+    match &opened {
+        Ok(_) | Err(tokwren::Error::NoDevice(_)) => {}
+        Err(error) => note!("passing over {name}: {error}"),
+    }
+    opened.ok()
+}
+
 fn run(arguments: &Arguments) -> Result<()> {
     // Loading and packing weights use the global pool.
     rayon::ThreadPoolBuilder::new().num_threads(arguments.threads()).build_global()?;
     let cuda = || Cuda::new(0);
     match arguments.backend {
         BackendName::Cuda => return run_on(cuda()?, Some(&cuda), arguments),
-        BackendName::Wgpu => bail!("this version has no wgpu back end; use --backend cuda or --backend cpu"),
-        BackendName::Auto => match cuda() {
-            Ok(backend) => return run_on(backend, Some(&cuda), arguments),
-            Err(tokwren::Error::NoDevice(_)) => {}
-            Err(error) => note!("passing over the NVIDIA GPU: {error}"),
-        },
+        BackendName::Wgpu => return run_on(Wgpu::allowing_software()?, Some(&Wgpu::allowing_software), arguments),
+        BackendName::Auto => {
+            if let Some(backend) = usable("CUDA", cuda()) {
+                return run_on(backend, Some(&cuda), arguments);
+            }
+            if let Some(backend) = usable("wgpu", Wgpu::new()) {
+                return run_on(backend, Some(&Wgpu::new), arguments);
+            }
+        }
         BackendName::Cpu => {}
     }
     run_on(Cpu::with_threads(arguments.threads())?, None, arguments)

@@ -11,10 +11,14 @@ pub struct Buffer<B: Backend> {
 impl<B: Backend> Buffer<B> {
     /// An array of zeros. On the CPU, its pages cost nothing until they are written.
     pub fn zeros(backend: &B, dtype: DType, shape: &[usize]) -> Result<Self> {
-        let mut raw = RawView::contiguous(0, dtype, shape)?;
-        let (memory, address) = backend.allocate(raw.bytes())?;
+        let raw = RawView::contiguous(0, dtype, shape)?;
+        Ok(Self::over(backend.allocate(raw.bytes())?, raw))
+    }
+
+    /// An array like `raw` in memory that has room for it.
+    pub(crate) fn over((memory, address): (B::Memory, usize), mut raw: RawView) -> Self {
         raw.address = address;
-        Ok(Self { raw, _memory: memory })
+        Self { raw, _memory: memory }
     }
 
     /// A copy of `data`, which has exactly the elements of `shape`.

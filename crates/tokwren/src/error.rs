@@ -27,6 +27,16 @@ pub enum Error {
         /// The size of the failed allocation.
         bytes: usize,
     },
+    /// The call is valid, but too large for this device. Nothing was written.
+    #[error("{what} needs {bytes} bytes, and the device's limit is {most}")]
+    DeviceLimit {
+        /// What is too large.
+        what: String,
+        /// Its size.
+        bytes: usize,
+        /// The limit, in bytes.
+        most: usize,
+    },
     /// A kernel did not compile.
     #[error("kernel {kernel} did not compile: {log}")]
     Compile {

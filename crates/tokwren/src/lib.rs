@@ -1,5 +1,6 @@
 //! The kernels that decode an LLM token: attention over a KV cache, MXFP4 mixture-of-experts, softmax, and fused
-//! softmax + top-k. One contract holds on every [`Backend`]: [`Cpu`] always, and `Cuda` with the `cuda` feature.
+//! softmax + top-k. One contract holds on every [`Backend`]: [`Cpu`] always, `Cuda` with the `cuda` feature, and
+//! `Wgpu`, for Metal and Vulkan, with the `wgpu` feature.
 //!
 //! An op is a struct from [`ops`], built from [`View`]s of the caller's memory and run by a back end:
 //!
@@ -31,6 +32,8 @@ pub mod mxfp4;
 pub mod ops;
 mod view;
 mod weights;
+#[cfg(feature = "wgpu")]
+mod wgpu;
 mod workspace;
 
 pub use backend::{Backend, Recording};
@@ -44,3 +47,6 @@ pub use error::{Error, Result};
 pub use view::{Exclusive, MAX_RANK, Shared, View, ViewMut};
 pub use weights::Weights;
 pub use workspace::{Need, Workspace};
+
+#[cfg(feature = "wgpu")]
+pub use self::wgpu::Wgpu;

@@ -83,7 +83,7 @@ impl RawView {
     }
 
     /// Elements from the first to one past the last.
-    fn reach(&self) -> usize {
+    pub(crate) fn reach(&self) -> usize {
         match self.len() {
             0 => 0,
             _ => 1 + (0..self.rank).map(|axis| (self.shape[axis] - 1) * self.strides[axis]).sum::<usize>(),
@@ -220,7 +220,8 @@ impl<'a, B: Backend, A: Access> View<'a, B, A> {
         Ok(self)
     }
 
-    /// A view of foreign memory: a host address on the CPU, a device address on CUDA.
+    /// A view of foreign memory: a host address on the CPU, a device address on CUDA. wgpu has no addresses, and
+    /// imports buffers instead.
     ///
     /// # Safety
     /// Every element must be initialised memory of the back end's device, and stay valid until the ops that are given

@@ -18,6 +18,7 @@ use crate::{
 const COLD_MEGABYTES: usize = 400;
 const MOST_SETS: usize = 256;
 const LEAST_CALLS: usize = 16;
+const WARM_UP: Duration = Duration::from_millis(300);
 
 pub(super) fn median(mut values: Vec<f64>) -> f64 {
     values.sort_by(f64::total_cmp);
@@ -96,6 +97,11 @@ pub(super) fn measure<B: Backend>(
         Ok(started.elapsed().as_secs_f64() / replays as f64)
     };
     seconds(1)?;
+    // Outside CUDA, a GPU that has been idle takes a while to reach its full speed.
+    let warming = Instant::now();
+    while backend.name() == "wgpu" && warming.elapsed() < WARM_UP {
+        seconds(1)?;
+    }
     // Samples of a few milliseconds, beside which the host's part is small.
     let once = seconds(1)?;
     let (replays, samples) = ((3e-3 / once).ceil() as usize, if once > 0.5 { 3 } else { 9 });
