@@ -95,7 +95,9 @@ pub(super) fn kernels(
 /// The threads that share eight rows. Few waste less on adding up their sums, if there are rows to keep a GPU busy.
 pub(super) fn stream_lanes(device: &Device, plan: &ProductPlan, groups: Groups) -> usize {
     let teams = groups.count * plan.weights.rows.div_ceil(OCTET);
-    let wanted = (device.tuned("stream.fill", 40) * device.workgroups()).div_ceil(teams).max(32);
+    // A thread has a quarter of the bytes in flight if they are packed.
+    let fill = if plan.weights.plain().is_some() { 40 } else { 80 };
+    let wanted = (device.tuned("stream.fill", fill) * device.workgroups()).div_ceil(teams).max(32);
     wanted.min(plan.weights.columns.div_ceil(8)).next_power_of_two().clamp(8, LEAST_THREADS)
 }
 

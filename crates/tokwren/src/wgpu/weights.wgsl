@@ -68,7 +68,12 @@ fn decode(row: Fetched, count: i32) -> Values {
   if !PACKED && RAGGED { return leading(weights_widen(row.raw), count); }
   if !PACKED { return weights_widen(row.raw); }
   var values: Values;
-  @unroll for i in 8 { values[i / 4][i % 4] = halved_codes[(words_1(row.raw) >> (4u * i)) & 15u]; }
+  // A shift and a mask give a code's byte offset. Were the mask a constant, a compiler would make that three steps.
+  let mask = bitcast<u32>(args.negative_infinity) >> 28u << 2u;
+  @unroll for i in 8 {
+    let shifted = select(words_1(row.raw) >> (max(4u * i, 2u) - 2u), words_1(row.raw) << 2u, i == 0u);
+    values[i / 4][i % 4] = halved_codes[(shifted & mask) >> 2u];
+  }
   return values * select(1.0, 2.0, LARGEST_SCALES && row.scale == 254u);
 }
 
