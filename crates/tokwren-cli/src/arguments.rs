@@ -8,7 +8,7 @@ use clap::{Args, Parser, Subcommand, ValueEnum, value_parser};
 #[derive(Parser)]
 #[command(name = "tokwren", version)]
 pub struct Arguments {
-    /// Where to run. `auto` prefers CUDA to the CPU.
+    /// Where to run. `auto` prefers CUDA, then a GPU through wgpu, then the CPU.
     #[arg(long, global = true, value_enum, default_value = "auto")]
     pub backend: BackendName,
     /// CPU threads [default: one for each core].

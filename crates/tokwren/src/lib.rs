@@ -30,6 +30,8 @@ mod dtype;
 mod error;
 pub mod mxfp4;
 pub mod ops;
+#[cfg(any(feature = "cuda", feature = "wgpu"))]
+mod tuning;
 mod view;
 mod weights;
 #[cfg(feature = "wgpu")]

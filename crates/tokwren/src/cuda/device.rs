@@ -3,7 +3,7 @@
 use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::driver::Stream;
-use crate::{Error, Result};
+use crate::{Error, Result, tuning::Overrides};
 
 /// The shared memory that the system keeps for each block.
 const RESERVED_SHARED: usize = 1024;
@@ -17,7 +17,7 @@ pub(super) struct Device {
     pub sms: usize,
     /// The most shared memory that one block can have.
     pub shared_bytes: usize,
-    overrides: Vec<(String, usize)>,
+    overrides: Overrides,
 }
 
 impl Device {
@@ -28,7 +28,7 @@ impl Device {
             90 => (132, 227),
             _ => (82, 99),
         };
-        Self { arch, ptx: false, sms, shared_bytes: shared_kib << 10, overrides: Vec::new() }
+        Self { arch, ptx: false, sms, shared_bytes: shared_kib << 10, overrides: Overrides::default() }
     }
 
     pub fn query(stream: &Stream) -> Result<Self> {
@@ -47,11 +47,7 @@ impl Device {
 
     /// Applies `TOKWREN_CUDA`, a list such as `arch=80,sms=82,shared_kib=99,decode.stages=4`.
     pub fn overridden(mut self) -> Result<Self> {
-        for setting in std::env::var("TOKWREN_CUDA").unwrap_or_default().split_terminator(',') {
-            let parsed = setting.split_once('=').and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
-            let message = || format!("{setting:?} is not a name, = and a whole number");
-            self.overrides.push(parsed.ok_or_else(|| Error::Invalid { op: "TOKWREN_CUDA", message: message() })?);
-        }
+        self.overrides = Overrides::read("TOKWREN_CUDA")?;
         let arch = self.tuned("arch", self.arch).clamp(80, self.arch);
         (self.ptx, self.arch) = (arch < self.arch, arch);
         self.sms = self.tuned("sms", self.sms).clamp(1, self.sms);
@@ -61,7 +57,7 @@ impl Device {
 
     /// A chosen value, unless it is overridden by `name`.
     pub fn tuned(&self, name: &str, chosen: usize) -> usize {
-        self.overrides.iter().find(|(overridden, _)| overridden == name).map_or(chosen, |&(_, value)| value)
+        self.overrides.get(name).unwrap_or(chosen)
     }
 
     /// The shared memory that each block can have, if an SM is to hold this many.

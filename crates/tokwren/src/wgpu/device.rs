@@ -3,7 +3,7 @@
 use std::ops::RangeInclusive;
 
 use super::tensor::WIDEST;
-use crate::{Error, Result};
+use crate::{Error, Result, tuning::Overrides};
 
 /// Kernels are written for these, which every desktop and Apple GPU has.
 pub(super) const LEAST_THREADS: usize = 256;
@@ -22,7 +22,7 @@ pub(super) struct Device {
     pub binding_bytes: usize,
     /// What the offset of any binding is a multiple of.
     pub alignment: usize,
-    overrides: Vec<(String, usize)>,
+    overrides: Overrides,
 }
 
 impl Device {
@@ -47,18 +47,14 @@ impl Device {
             buffer_bytes: limits.max_buffer_size as usize,
             binding_bytes: (limits.max_storage_buffer_binding_size as usize).min(i32::MAX as usize - 255),
             alignment: WIDEST.max(alignment as usize),
-            overrides: Vec::new(),
+            overrides: Overrides::default(),
         }
         .overridden()
     }
 
     /// Applies `TOKWREN_WGPU`, a list such as `subgroup=0,attention.threads=64`.
     fn overridden(mut self) -> Result<Self> {
-        for setting in std::env::var("TOKWREN_WGPU").unwrap_or_default().split_terminator(',') {
-            let parsed = setting.split_once('=').and_then(|(name, value)| Some((name.to_owned(), value.parse().ok()?)));
-            let message = || format!("{setting:?} is not a name, = and a whole number");
-            self.overrides.push(parsed.ok_or_else(|| Error::Invalid { op: "TOKWREN_WGPU", message: message() })?);
-        }
+        self.overrides = Overrides::read("TOKWREN_WGPU")?;
         let least = self.tuned("subgroup", usize::MAX);
         self.subgroup = self.subgroup.filter(|_| least > 0).map(|sizes| least.min(*sizes.start())..=*sizes.end());
         Ok(self)
@@ -66,7 +62,7 @@ impl Device {
 
     /// A chosen value, unless it is overridden by `name`.
     pub fn tuned(&self, name: &str, chosen: usize) -> usize {
-        self.overrides.iter().find(|(overridden, _)| overridden == name).map_or(chosen, |&(_, value)| value)
+        self.overrides.get(name).unwrap_or(chosen)
     }
 
     /// Enough workgroups for the largest GPUs to even out their load. wgpu does not tell how many cores there are.
