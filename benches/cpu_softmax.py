@@ -20,6 +20,7 @@ COLD_BYTES = 400_000_000
 
 
 def softmax(x: torch.Tensor, _: Case) -> Callable[[], object]:
+    x = x.squeeze(2)  # With an inner axis, even of one, PyTorch is several times slower.
     out = torch.zeros_like(x)
     return lambda: torch.softmax(x, 1, out=out)
 
