@@ -13,6 +13,7 @@ from pathlib import Path
 from statistics import geometric_mean, median
 
 import torch
+
 from cpu_bench import Case, bench, make_parser
 
 CASES = Path(__file__).parents[1] / "crates/tokwren-check/src/bench/cases.json"
