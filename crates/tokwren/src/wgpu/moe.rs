@@ -38,11 +38,8 @@ pub(super) fn kernels(device: &Device, plan: &MoePlan, scratch: &mut Scratch) ->
     };
     if let Some(router) = router.filter(|_| gate_up.weights.experts <= STREAM_THREADS) {
         let kernel = product::stream(device, "moe_gate_up", &gate_up, first, Groups { ids: None, ..groups });
-        kernels.push(kernel.input("logit", router.logits, 1).output("chosen_ids", ids, 1).output(
-            "chosen_weights",
-            weights,
-            1,
-        ));
+        let kernel = kernel.input("logit", router.logits, 1);
+        kernels.push(kernel.output("chosen_ids", ids, 1).output("chosen_weights", weights, 1));
     } else {
         kernels.extend(router.map(|router| top_k::kernel(device, &router)));
         kernels.push(product::stream(device, "product_stream", &gate_up, first, groups));
