@@ -161,12 +161,12 @@ impl<'a, B: Backend> Product<'a, B> {
         Self { accumulate: true, ..self }
     }
 
-    /// Makes a dense product the projection of an attention layer. Each row of `out` is then a token's queries, keys and
-    /// values, head by head, and those go on as by [`WriteCache`]: the keys and values into `k` and `v`, and the
+    /// Makes a dense product the projection of an attention layer. Each row of `out` is then a token's queries, keys
+    /// and values, head by head, and those go on as by [`WriteCache`]: the keys and values into `k` and `v`, and the
     /// queries, rotated, into `out`. What its other columns hold afterwards is unspecified.
     ///
-    /// On CUDA this saves a launch, for up to 64 tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing
-    /// the weights' rows that way, for queries and keys alike, leaves attention's scores as they were.
+    /// On CUDA this saves a launch for few tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing the
+    /// weights' rows that way, for queries and keys alike, leaves attention's scores as they were.
     pub fn write_cache(
         self,
         k: ViewMut<'a, B>,
