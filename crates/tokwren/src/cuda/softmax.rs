@@ -199,21 +199,21 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch)
             ..Grid::new(teams.div_ceil(repeat * threads / (across * down)) * parts, threads)
         };
         let constants = constants! {
-                   T: plan.x.dtype,
-                   WIDTH: access.width,
-                   ALONG: access.along,
-                   RAGGED: access.ragged,
-        PERIOD: period,
-                   ACROSS: across,
-                   DOWN: down,
-                   ITEMS: items,
-                   REPEAT: repeat,
-                   THREADS: threads,
-                   BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
-                   CLUSTER: cluster,
-                   PASS: pass as usize,
-                   LOG: plan.log,
-               };
+            T: plan.x.dtype,
+            WIDTH: access.width,
+            ALONG: access.along,
+            RAGGED: access.ragged,
+            PERIOD: period,
+            ACROSS: across,
+            DOWN: down,
+            ITEMS: items,
+            REPEAT: repeat,
+            THREADS: threads,
+            BLOCKS_PER_SM: (cuda.device.tuned("softmax.sm_threads", sm_threads) / threads).max(1),
+            CLUSTER: cluster,
+            PASS: pass as usize,
+            LOG: plan.log,
+        };
         // SAFETY: the arguments are those of a validated plan, and the scratch has statistics for every block.
         unsafe { cuda.launch("softmax", constants, grid, &args) }
     })
