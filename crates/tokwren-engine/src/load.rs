@@ -56,26 +56,27 @@ impl<B: Backend> Loader<'_, B> {
         Ok(Weights::from_bytes(self.backend, tensor.dtype, &tensor.shape.clone(), tensor)?)
     }
 
-    /// One product from projections of the same input, given by name and rows.
-    fn linear(&self, prefix: &str, parts: &[(&str, usize)], columns: usize, bias: bool) -> Result<Linear<B>> {
-        let joined = |suffix: &str, rest: &[usize]| -> Result<Tensor> {
-            let part = |&(name, rows): &(&str, usize)| {
-                let tensor = self.source.tensor(&format!("{prefix}.{name}.{suffix}"), &[&[rows], rest].concat())?;
-                // Adjacent dimensions can be rotated by the product that makes them.
-                Ok(if matches!(name, "q_proj" | "k_proj") {
-                    tensor.pair_halves(0, self.config.head_dim)
-                } else {
-                    tensor
-                })
-            };
-            match &parts.iter().map(part).collect::<Result<Vec<_>>>()?[..] {
-                [only] => Ok(only.clone()),
-                gate_and_up @ [gate, _] => Ok(Tensor::stack(gate_and_up)?.pair_halves(0, 2 * gate.shape[0])),
-                qkv => Tensor::stack(qkv),
-            }
+    /// One product from projections of the same input, given by name and rows. `join` makes one matrix of their
+    /// weights, and one vector of their biases.
+    fn joined<const N: usize>(
+        &self,
+        prefix: &str,
+        parts: [(&str, usize); N],
+        columns: usize,
+        bias: bool,
+        join: impl Fn(&[Tensor; N]) -> Result<Tensor>,
+    ) -> Result<Linear<B>> {
+        let whole = |suffix: &str, rest: &[usize]| {
+            let part =
+                |(name, rows)| self.source.tensor(&format!("{prefix}.{name}.{suffix}"), &[&[rows], rest].concat());
+            join(&parts.map(part).into_iter().collect::<Result<Vec<_>>>()?.as_chunks().0[0])
         };
-        let bias = bias.then(|| self.buffer(joined("bias", &[])?)).transpose()?;
-        Ok(Linear { weights: self.matrix(joined("weight", &[columns])?)?, bias })
+        let bias = bias.then(|| self.buffer(whole("bias", &[])?)).transpose()?;
+        Ok(Linear { weights: self.matrix(whole("weight", &[columns])?)?, bias })
+    }
+
+    fn linear(&self, prefix: &str, name: &str, [rows, columns]: [usize; 2], bias: bool) -> Result<Linear<B>> {
+        self.joined(prefix, [(name, rows)], columns, bias, |[only]| Ok(only.clone()))
     }
 
     /// The experts of the layer at `prefix`.
@@ -131,13 +132,10 @@ impl<B: Backend> Loader<'_, B> {
             *self.config;
         let (attention, oss) = (format!("{prefix}.self_attn"), family == Family::GptOss);
         let (router, gate_up, down) = if family == Family::Llama {
-            let gate_up = self.linear(
-                prefix,
-                &[("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)],
-                hidden,
-                mlp_bias,
-            )?;
-            (None, gate_up, self.linear(prefix, &[("mlp.down_proj", hidden)], intermediate, mlp_bias)?)
+            let parts = [("mlp.gate_proj", intermediate), ("mlp.up_proj", intermediate)];
+            let paired = |both: &[Tensor; 2]| Ok(Tensor::stack(both)?.pair_halves(0, 2 * intermediate));
+            let gate_up = self.joined(prefix, parts, hidden, mlp_bias, paired)?;
+            (None, gate_up, self.linear(prefix, "mlp.down_proj", [hidden, intermediate], mlp_bias)?)
         } else {
             let stack = |projection, bias: &str, rows| -> Result<_> {
                 let bias = oss
@@ -145,20 +143,23 @@ impl<B: Backend> Loader<'_, B> {
                     .transpose()?;
                 Ok(Linear { weights: experts(prefix, projection)?, bias })
             };
-            let router = [(if oss { "mlp.router" } else { "block_sparse_moe.router.layer" }, self.config.experts)];
-            let router = Some(self.linear(prefix, &router, hidden, oss)?);
+            let router = if oss { "mlp.router" } else { "block_sparse_moe.router.layer" };
             (
-                router,
+                Some(self.linear(prefix, router, [self.config.experts, hidden], oss)?),
                 stack(Projection::GateUp, "gate_up_proj_bias", 2 * intermediate)?,
                 stack(Projection::Down, "down_proj_bias", hidden)?,
             )
         };
         let qkv = [("q_proj", q_heads * head_dim), ("k_proj", kv_heads * head_dim), ("v_proj", kv_heads * head_dim)];
+        // The dimensions that rotate together are made adjacent, so that the product which makes them can rotate them.
+        let rotatable = |[q, k, v]: &[Tensor; 3]| {
+            Tensor::stack(&[q.pair_halves(0, head_dim), k.pair_halves(0, head_dim), v.clone()])
+        };
         Ok(Layer {
             attention_gain: self.vector(&format!("{prefix}.input_layernorm.weight"), &[hidden])?,
-            qkv: self.linear(&attention, &qkv, hidden, attention_bias)?,
+            qkv: self.joined(&attention, qkv, hidden, attention_bias, rotatable)?,
             sinks: oss.then(|| self.vector(&format!("{attention}.sinks"), &[q_heads])).transpose()?,
-            output: self.linear(&attention, &[("o_proj", hidden)], q_heads * head_dim, attention_bias)?,
+            output: self.linear(&attention, "o_proj", [hidden, q_heads * head_dim], attention_bias)?,
             mlp_gain: self.vector(&format!("{prefix}.post_attention_layernorm.weight"), &[hidden])?,
             router,
             gate_up,
