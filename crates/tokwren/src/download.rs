@@ -55,7 +55,10 @@ impl<'a, B: Backend> Download<'a, B> {
     pub fn wait<T: Pod>(&mut self, to: &mut [T]) -> Result<()> {
         let (to, bytes) = (bytemuck::cast_slice_mut(to), self.started);
         require!("download", to.len() == bytes, "the slice has {} bytes, but the read has {bytes}", to.len());
-        to.copy_from_slice(&self.host[..bytes]);
-        self.landing.as_mut().map_or(Ok(()), |landing| landing.wait(to))
+        match &mut self.landing {
+            Some(landing) => landing.wait(to)?,
+            None => to.copy_from_slice(&self.host[..bytes]),
+        }
+        Ok(())
     }
 }

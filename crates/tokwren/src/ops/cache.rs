@@ -127,11 +127,16 @@ pub(super) fn heads(check: Check, name: &str, view: &RawView) -> Result<[usize; 
 /// by its scale, and saturates.
 pub struct WriteCache<'a, B> {
     new: [RawView; 2],
+    queries: Option<RawView>,
+    to: Destination<'a, B>,
+}
+
+/// Where keys and values go, and what is done to them on the way.
+pub(super) struct Destination<'a, B> {
     cache: [ViewMut<'a, B>; 2],
     slots: View<'a, B>,
     scales: [Option<RawView>; 2],
     rotation: Option<Rotation<'a, B>>,
-    queries: Option<RawView>,
 }
 
 #[derive(Clone, Copy)]
@@ -160,33 +165,39 @@ impl<'a, B: Backend> WriteCache<'a, B> {
         v: ViewMut<'a, B>,
         slots: View<'a, B>,
     ) -> Self {
-        Self { new: [k_new.raw, v_new.raw], cache: [k, v], slots, scales: [None; 2], rotation: None, queries: None }
+        Self { new: [k_new.raw, v_new.raw], queries: None, to: Destination::new([k, v], slots, None) }
     }
 
     /// The key scale of an 8-bit cache: f32, one value or `[kv_heads]`. It is 1 by default.
     pub fn k_scale(mut self, scale: impl Into<Option<View<'a, B>>>) -> Self {
-        self.scales[0] = scale.into().map(|view| view.raw);
+        self.to.scales[0] = scale.into().map(|view| view.raw);
         self
     }
 
     /// The value scale of an 8-bit cache, like [`Self::k_scale`].
     pub fn v_scale(mut self, scale: impl Into<Option<View<'a, B>>>) -> Self {
-        self.scales[1] = scale.into().map(|view| view.raw);
+        self.to.scales[1] = scale.into().map(|view| view.raw);
         self
     }
 
     /// Rotates the keys on their way in, and `queries` in place: float `[tokens, q_heads, head_dim]`.
-    pub fn rotate(self, rotation: Rotation<'a, B>, queries: impl Into<Option<ViewMut<'a, B>>>) -> Self {
-        Self { rotation: Some(rotation), queries: queries.into().map(|view| view.raw), ..self }
+    pub fn rotate(mut self, rotation: Rotation<'a, B>, queries: impl Into<Option<ViewMut<'a, B>>>) -> Self {
+        (self.to.rotation, self.queries) = (Some(rotation), queries.into().map(|view| view.raw));
+        self
     }
 
-    /// A write whose heads are yet to come, from [`Self::plan_packed`].
-    pub(super) fn packed(cache: [ViewMut<'a, B>; 2], slots: View<'a, B>, rotation: Option<Rotation<'a, B>>) -> Self {
-        Self { new: [slots.raw; 2], cache, slots, scales: [None; 2], rotation, queries: None }
+    pub(crate) fn plan(&self) -> Result<Option<CacheWritePlan>> {
+        self.to.plan(Check("write_cache"), self.new, self.queries)
+    }
+}
+
+impl<'a, B: Backend> Destination<'a, B> {
+    pub fn new(cache: [ViewMut<'a, B>; 2], slots: View<'a, B>, rotation: Option<Rotation<'a, B>>) -> Self {
+        Self { cache, slots, scales: [None; 2], rotation }
     }
 
     /// The plan for `rows` that each hold a token's queries, keys and values, in that order.
-    pub(super) fn plan_packed(&self, check: Check, rows: &RawView) -> Result<Option<CacheWritePlan>> {
+    pub fn plan_packed(&self, check: Check, rows: &RawView) -> Result<Option<CacheWritePlan>> {
         let [_, kv_heads, _, dim] =
             check.axes("v", &self.cache[1].raw, ["pages or sequences", "kv_heads", "slots", "head_dim"])?;
         let width = rows.shape()[1];
@@ -202,14 +213,10 @@ impl<'a, B: Backend> WriteCache<'a, B> {
             part.address = rows.at([0, first * dim]);
             part
         };
-        self.plan_of(check, [part(q_heads, kv_heads), part(q_heads + kv_heads, kv_heads)], Some(part(0, q_heads)))
+        self.plan(check, [part(q_heads, kv_heads), part(q_heads + kv_heads, kv_heads)], Some(part(0, q_heads)))
     }
 
-    pub(crate) fn plan(&self) -> Result<Option<CacheWritePlan>> {
-        self.plan_of(Check("write_cache"), self.new, self.queries)
-    }
-
-    fn plan_of(&self, check: Check, new: [RawView; 2], queries: Option<RawView>) -> Result<Option<CacheWritePlan>> {
+    fn plan(&self, check: Check, new: [RawView; 2], queries: Option<RawView>) -> Result<Option<CacheWritePlan>> {
         let ([tokens, ..], slots) = (heads(check, "k_new", &new[0])?, self.slots.raw);
         let cache = CacheLayout::pair(check, self.cache.each_ref().map(|view| view.raw), self.scales, new[0].dtype)?;
         let [_, kv_heads, _, dim] = cache[0].shape();

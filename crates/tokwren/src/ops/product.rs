@@ -1,6 +1,12 @@
 //! Dense and expert products.
 
-use super::{RmsNorm, Rotation, WriteCache, cache::CacheWritePlan, check::Check, limits, rows::NormPlan};
+use super::{
+    RmsNorm, Rotation,
+    cache::{CacheWritePlan, Destination},
+    check::Check,
+    limits,
+    rows::NormPlan,
+};
 use crate::{Backend, DType, Need, Result, View, ViewMut, Weights, error::require, view::RawView, weights::Matrix};
 
 /// The gated activation: `gate·σ(alpha·gate)·(up + offset)`, after `gate = min(gate, high)` and
@@ -54,7 +60,7 @@ pub struct Product<'a, B> {
     round_to: Option<DType>,
     scale: f32,
     accumulate: bool,
-    cache_write: Option<WriteCache<'a, B>>,
+    cache_write: Option<Destination<'a, B>>,
 }
 
 /// A dense product is an expert product with one expert and one slot a token.
@@ -162,8 +168,8 @@ impl<'a, B: Backend> Product<'a, B> {
     }
 
     /// Makes a dense product the projection of an attention layer. Each row of `out` is then a token's queries, keys
-    /// and values, head by head, and those go on as by [`WriteCache`]: the keys and values into `k` and `v`, and the
-    /// queries, rotated, into `out`. What its other columns hold afterwards is unspecified.
+    /// and values, head by head, and those go on as by [`WriteCache`](super::WriteCache): the keys and values into `k`
+    /// and `v`, and the queries, rotated, into `out`. What its other columns hold afterwards is unspecified.
     ///
     /// On CUDA this saves a launch for few tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing the
     /// weights' rows that way, for queries and keys alike, leaves attention's scores as they were.
@@ -174,7 +180,7 @@ impl<'a, B: Backend> Product<'a, B> {
         slots: View<'a, B>,
         rotation: impl Into<Option<Rotation<'a, B>>>,
     ) -> Self {
-        Self { cache_write: Some(WriteCache::packed([k, v], slots, rotation.into())), ..self }
+        Self { cache_write: Some(Destination::new([k, v], slots, rotation.into())), ..self }
     }
 
     /// The workspace that this call needs.
