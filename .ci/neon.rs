@@ -1,4 +1,4 @@
-//! Runs the conformance cases that match its argument on the CPU. `.ci/cpu` builds it for another architecture.
+//! Runs the conformance cases that match its argument on the CPU. `.ci/neon` builds it for another architecture.
 
 use std::ops::ControlFlow;
 
@@ -15,6 +15,6 @@ fn main() {
         }
         ControlFlow::Continue(())
     });
-    println!("{} passed, {failed} failed", cases - failed);
+    println!("NEON: {} passed, {failed} failed", cases - failed);
     assert!(cases > 0 && failed == 0);
 }
