@@ -49,8 +49,9 @@ pub(super) fn step<B: Backend>(backend: &mut B, fields: Value) -> Result<Measure
         ensure!(engine.step()?.len() == batch, "a step did not decode every sequence");
         steps += 1;
     }
-    let (us, bytes) =
-        (started.elapsed().as_secs_f64() * 1e6 / f64::from(steps), engine.step_bytes(batch, context, batch));
+    let us = started.elapsed().as_secs_f64() * 1e6 / steps as f64;
+    // The context grew meanwhile.
+    let bytes = engine.step_bytes(batch, context + WARM_UP + steps / 2, batch);
     Ok(Measured { us, bytes, tokens: Some(batch), experts_touched: Some(touched as f64 / WARM_UP as f64) })
 }
 
