@@ -237,7 +237,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &AttentionPlan, mut scratch: Scratch
         let grid = Grid { shared_bytes, ..Grid::new((row_tiles * kv_heads).max(1), 32 * Prefill::WARPS) };
         let blocks_per_sm = device.tuned("prefill.blocks_per_sm", 2);
         let constants = constants! {
-            ..shared,
+            ..shared.clone(),
             READ_ONCE: false,
             WARP_ROWS: warp_rows,
             TILES: tiles,

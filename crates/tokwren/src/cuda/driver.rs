@@ -98,6 +98,9 @@ impl Stream {
     fn with<T>(&self, calls: impl FnOnce(sys::CUstream) -> Result<T>) -> Result<T> {
         // SAFETY: the context is retained for as long as `self` lives.
         unsafe {
+            if get!(cuCtxGetCurrent())? == self.context.0 {
+                return calls(self.stream.0);
+            }
             call!(cuCtxPushCurrent_v2(self.context.0))?;
             let result = calls(self.stream.0);
             get!(cuCtxPopCurrent_v2()).and(result)

@@ -4,6 +4,7 @@ use std::{
     collections::hash_map::Entry,
     fmt,
     hash::{Hash, Hasher},
+    ptr,
 };
 
 use super::{Cuda, driver::Grid, jit};
@@ -52,11 +53,24 @@ impl fmt::Display for Constant {
 
 pub(super) type Constants = Vec<(&'static str, Constant)>;
 
+/// Room for any kernel's constants, which spares a launch from moving them as they are added.
+pub(super) const USUAL_CONSTANTS: usize = 48;
+
 /// The kernel `name` in `name.cu`, with its constants.
-#[derive(PartialEq, Eq)]
 pub(super) struct Kernel {
     pub name: &'static str,
     pub constants: Constants,
+}
+
+impl Eq for Kernel {}
+
+/// Names are literals, so their addresses will do. Two copies of one would only have a kernel loaded twice.
+impl PartialEq for Kernel {
+    fn eq(&self, other: &Self) -> bool {
+        let (ours, theirs) = (&self.constants, &other.constants);
+        (self.name, ours.len()) == (other.name, theirs.len())
+            && ours.iter().zip(theirs).all(|(ours, theirs)| ptr::eq(ours.0, theirs.0) && ours.1 == theirs.1)
+    }
 }
 
 /// Every launch hashes its kernel, so the constants are folded into one word, without their names.
@@ -79,10 +93,14 @@ impl fmt::Display for Kernel {
 
 /// A list of constants, as `NAME: value`, after any that are shared.
 macro_rules! constants {
-    ($(..$shared:expr,)? $($name:ident: $value:expr),+ $(,)?) => {{
-        let own = [$((stringify!($name), $crate::cuda::launch::Constant::from($value))),+];
-        [$(&$shared[..],)? &own[..]].concat()
+    (..$shared:expr, $($name:ident: $value:expr),+ $(,)?) => {{
+        let mut all: $crate::cuda::launch::Constants = $shared;
+        all.extend([$((stringify!($name), $crate::cuda::launch::Constant::from($value))),+]);
+        all
     }};
+    ($($name:ident: $value:expr),+ $(,)?) => {
+        constants!(..Vec::with_capacity($crate::cuda::launch::USUAL_CONSTANTS), $($name: $value),+)
+    };
 }
 pub(super) use constants;
 

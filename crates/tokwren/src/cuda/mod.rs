@@ -213,7 +213,7 @@ impl Kernels for Cuda {
             return product::run(self, plan, Regime::dense(&self.device, plan), Extra::Nothing, &mut scratch);
         };
         let regime = Regime::experts(&self.device, &[*plan]);
-        let mut routed = route::run(self, plan, route::Source::Ids(ids, true), regime, &mut scratch)?;
+        let mut routed = route::run(self, plan, route::Source::ids(ids, true), regime, &mut scratch)?;
         product::run(self, plan, regime, Extra::Groups(&mut routed), &mut scratch)
     }
 

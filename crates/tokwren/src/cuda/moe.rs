@@ -65,13 +65,12 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &MoePlan, mut scratch: Scratch) -> R
     let results = if plan.tokens > FUSED_TOKENS { rounded } else { DType::F32 };
     let products = plan.products([rounded, results], |bytes| scratch.take(bytes))?;
     let regime = Regime::experts(&cuda.device, &products);
-    let router;
     // SAFETY: every plan here comes from the validated one, and what they write is our scratch.
     unsafe {
         let (ids, weights, source) = match plan.routing {
-            RoutingPlan::Chosen { ids, weights } => (ids, weights, Source::Ids(ids, false)),
+            RoutingPlan::Chosen { ids, weights } => (ids, weights, Source::ids(ids, false)),
             RoutingPlan::Logits { logits, .. } => {
-                router = plan.router(logits, |bytes| scratch.take(bytes))?;
+                let router = plan.router(logits, |bytes| scratch.take(bytes))?;
                 let fused = plan.tokens <= FUSED_TOKENS;
                 if !fused {
                     top_k::run(cuda, &router)?;
@@ -79,7 +78,7 @@ pub(super) unsafe fn run(cuda: &Cuda, plan: &MoePlan, mut scratch: Scratch) -> R
                 (
                     router.ids,
                     router.probabilities,
-                    if fused { Source::Router(&router) } else { Source::Ids(router.ids, false) },
+                    if fused { Source::router(&router) } else { Source::ids(router.ids, false) },
                 )
             }
         };

@@ -16,23 +16,26 @@ struct Args {
   Operand* prepared;  // [rows of x][X_PARTS][PADDED_COLUMNS]
   const Groups* groups;
   const int* slots;  // in the order of their groups
+  Tensor<const int> ids;
   const Logit* logits;
   int* chosen_ids;  // written, with the weights, unless null
   float* chosen_weights;
   Heads heads;
   int tokens, inputs_per_token, rows, experts, top_k;
-  int group_size;  // at most
-  int early;       // the weights and the groups may be read before the kernel before has ended
+  int group_size;   // at most
+  int early;        // the weights and the groups may be read before the kernel before has ended
+  int list_strays;  // slots whose ids are out of range get groups too
   float epsilon, scale, alpha, low, high, offset;
 };
 
 constexpr int TILE_ROWS = 16, TILE_COLUMNS = 64;
 constexpr int COLUMN_TILES = ceil_div(COLUMNS, TILE_COLUMNS), PADDED_COLUMNS = COLUMN_TILES * TILE_COLUMNS;
 
-// Where the groups come from. A dense product is one expert, whose tokens are cut into groups in order. One token needs
-// no route kernel: with ROUTER_ITEMS, every warp takes the top k of its logits, and each slot is a group.
+// Where the groups come from. A dense product is one expert, whose tokens are cut into groups in order. ONE_TOKEN needs
+// no route kernel, since each slot is a group: every warp reads its ids, or with ROUTER_ITEMS takes the top k itself.
 struct Grouping {
   int count, own_expert;
+  u32 listed_slots;
 
   INLINE Grouping(const Args& args) {
     if constexpr (ROUTER_ITEMS > 0) {
@@ -41,6 +44,10 @@ struct Grouping {
       if (args.chosen_ids && blockIdx.x == 0 && threadIdx.x < count) {
         args.chosen_ids[lane()] = choice.id, args.chosen_weights[lane()] = choice.probability;
       }
+    } else if constexpr (ONE_TOKEN) {
+      own_expert = min(u32(*args.ids.at(min(lane(), args.top_k - 1))), u32(args.experts));
+      listed_slots = __ballot_sync(ALL_LANES, lane() < args.top_k && own_expert < args.experts + args.list_strays);
+      count = __popc(listed_slots);
     } else if constexpr (GROUPED) {
       // The count, a group and its slots are each needed to find the next, but their first lines can come together.
       if (lane() < 4) prefetch(args.groups->list + 2 * lane()), prefetch(args.slots + 8 * lane());
@@ -51,7 +58,10 @@ struct Grouping {
   }
 
   INLINE Group at(const Args& args, int index) const {
-    if constexpr (ROUTER_ITEMS > 0) return {__shfl_sync(ALL_LANES, own_expert, index), index, 1};
+    if constexpr (ONE_TOKEN) {
+      int slot = ROUTER_ITEMS > 0 ? index : __fns(listed_slots, 0, index + 1);
+      return {__shfl_sync(ALL_LANES, own_expert, slot), slot, 1};
+    }
     if constexpr (GROUPED) return args.groups->list[index];
     return {0, index * args.group_size, min(args.group_size, args.tokens - index * args.group_size)};
   }
@@ -61,7 +71,7 @@ struct Slot {
   int token, slot;
 
   static INLINE Slot of(const Args& args, const Group& group, int member) {
-    if constexpr (ROUTER_ITEMS > 0) return {0, group.first};
+    if constexpr (ONE_TOKEN) return {0, group.first};
     if constexpr (!GROUPED) return {group.first + member, 0};
     u32 flat = args.slots[group.first + member];
     return {int(flat / SLOT_STRIDE), int(flat % SLOT_STRIDE)};

@@ -11,7 +11,7 @@ use super::{
     product_stream::Stream,
     product_strips::Strips,
     product_tiled::Tiled,
-    route::Routed,
+    route::{Routed, Source},
 };
 use crate::{
     DType, Result,
@@ -37,6 +37,7 @@ struct Args {
     prepared: usize,
     groups: usize,
     slots: usize,
+    ids: Tensor,
     logits: usize,
     chosen: [usize; 2],
     heads: Heads,
@@ -47,6 +48,7 @@ struct Args {
     top_k: u32,
     group_size: u32,
     early: u32,
+    list_strays: u32,
     epsilon: f32,
     scale: f32,
     swiglu: [f32; 4],
@@ -160,6 +162,10 @@ impl Extra<'_> {
         if let Self::Groups(routed) = self { Some(routed) } else { None }
     }
 
+    fn one_token(&self) -> Option<&Source> {
+        self.routed()?.one_token.as_ref()
+    }
+
     fn cache_write(&self) -> Option<&CacheWritePlan> {
         if let Self::CacheWrite(write) = self { Some(write) } else { None }
     }
@@ -183,7 +189,7 @@ fn x_is_aligned(plan: &ProductPlan) -> bool {
 
 /// The constants of `product.cuh` and `weights.cuh`.
 fn shared_constants(plan: &ProductPlan, operands: Operands, extra: &Extra) -> Constants {
-    let router = extra.routed().and_then(|routed| routed.router);
+    let logits = extra.one_token().and_then(|source| source.router).map(|[logits, _]| logits);
     let plain = plan.weights.plain();
     let wide = matches!(plan.weights.format, Format::Packed { largest_scale, .. } if largest_scale > NARROW_SCALE);
     constants! {
@@ -199,8 +205,9 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, extra: &Extra) -> Co
         X_ALIGNED: x_is_aligned(plan),
         NORM: plan.norm.is_some(),
         GROUPED: extra.routed().is_some(),
-        Logit: router.map(|router| router.logits),
-        ROUTER_ITEMS: router.map_or(0, |_| plan.weights.experts.div_ceil(32)),
+        ONE_TOKEN: extra.one_token().is_some(),
+        Logit: logits,
+        ROUTER_ITEMS: logits.map_or(0, |_| plan.weights.experts.div_ceil(32)),
         HEAD_DIM: extra.cache_write().map_or(0, |write| write.dim),
         SWIGLU: plan.swiglu.is_some(),
         ACCUMULATE: plan.accumulate,
@@ -212,8 +219,9 @@ fn shared_constants(plan: &ProductPlan, operands: Operands, extra: &Extra) -> Co
 }
 
 fn args(plan: &ProductPlan, group_size: usize, extra: &Extra, prepared: usize) -> Args {
-    let (routed, router) = (extra.routed(), extra.routed().and_then(|routed| routed.router));
-    let chooser = router.filter(|_| routed.is_some_and(|routed| !routed.settled));
+    let (routed, source) = (extra.routed(), extra.one_token());
+    let router = source.and_then(|source| source.router.map(|[logits, weights]| [logits, source.ids, weights]));
+    let [logits, chosen @ ..] = router.map_or([0; 3], |views| views.map(|view| view.address));
     let SwiGlu { alpha, low, high, offset } = plan.swiglu.unwrap_or(SwiGlu::SILU);
     Args {
         weights: match plan.weights.format {
@@ -229,17 +237,18 @@ fn args(plan: &ProductPlan, group_size: usize, extra: &Extra, prepared: usize) -
         prepared,
         groups: routed.map_or(0, |routed| routed.groups),
         slots: routed.map_or(0, |routed| routed.slots),
-        logits: router.map_or(0, |router| router.logits.address),
-        chosen: chooser.map_or([0; 2], |router| [router.ids.address, router.probabilities.address]),
+        ids: source.map(|source| source.ids.with_axes(&[source.ids.axis(1)])).into(),
+        logits,
+        chosen: if routed.is_some_and(|routed| routed.settled) { [0; 2] } else { chosen },
         heads: Heads::of(extra.cache_write()),
         tokens: plan.tokens() as u32,
-
         inputs_per_token: plan.x.shape()[1] as u32,
         rows: plan.weights.rows as u32,
         experts: plan.weights.experts as u32,
         top_k: plan.slots() as u32,
         group_size: group_size as u32,
         early: routed.map_or(plan.weights.settled, |routed| routed.settled).into(),
+        list_strays: source.is_some_and(|source| source.list_strays).into(),
         epsilon: plan.norm.map_or(0.0, |norm| norm.epsilon),
         scale: plan.scale,
         swiglu: [alpha, low, high, offset],
@@ -298,8 +307,8 @@ pub(super) unsafe fn run(
             ("product_tiled", tiled.launch(device, groups, row_tiles))
         }
     };
-    let (constants, args) =
-        ([shared_constants(&plan, operands, &extra), own].concat(), args(&plan, group_size, &extra, 0));
+    let (mut constants, args) = (shared_constants(&plan, operands, &extra), args(&plan, group_size, &extra, 0));
+    constants.extend(own);
     extra.settle();
     // SAFETY: the arguments are those of a validated plan, or its prepared activations.
     unsafe { cuda.launch(name, constants, grid, &args) }

@@ -26,15 +26,28 @@ struct Args {
     groups: usize,
     slots: usize,
     tokens: u32,
-
     group_size: u32,
     list_strays: u32,
 }
 
-pub(super) enum Source<'a> {
-    /// Expert ids, and whether those out of range get groups too.
-    Ids(RawView, bool),
-    Router(&'a TopKPlan),
+/// What says which expert each slot has.
+#[derive(Clone, Copy)]
+pub(super) struct Source {
+    pub ids: RawView,
+    /// If set, the ids are yet to be chosen: as the top k of these logits, which give these weights too.
+    pub router: Option<[RawView; 2]>,
+    /// Whether ids that are out of range get groups too.
+    pub list_strays: bool,
+}
+
+impl Source {
+    pub fn ids(ids: RawView, list_strays: bool) -> Self {
+        Self { ids, router: None, list_strays }
+    }
+
+    pub fn router(plan: &TopKPlan) -> Self {
+        Self { ids: plan.ids, router: Some([plan.logits, plan.probabilities]), list_strays: false }
+    }
 }
 
 /// Where the groups are, on the device.
@@ -42,8 +55,8 @@ pub(super) struct Routed {
     pub groups: usize,
     pub slots: usize,
     pub most_groups: usize,
-    /// If set, there are no groups: each product takes this top-k of one token for itself, and the first writes it.
-    pub router: Option<TopKPlan>,
+    /// If set, there is no list: each product reads one token's routing for itself. The first writes what it chooses.
+    pub one_token: Option<Source>,
     /// Another kernel has been launched since, so the next one starts with the groups and the weights complete.
     pub settled: bool,
 }
@@ -61,20 +74,18 @@ pub(super) unsafe fn run(
 ) -> Result<Routed> {
     let (count, experts, group_size) = (plan.tokens() * plan.slots(), plan.weights.experts, regime.group_size());
     let most_groups = count.min(count / group_size + experts + 1);
-    if let (&Source::Router(&router), Regime::Stream(_), 1) = (&source, regime, plan.tokens()) {
-        return Ok(Routed { groups: 0, slots: 0, most_groups, router: Some(router), settled: false });
+    if let (Regime::Stream(_), 1) = (regime, plan.tokens()) {
+        return Ok(Routed { groups: 0, slots: 0, most_groups, one_token: Some(source), settled: false });
     }
     let routed = Routed {
         groups: scratch.take((count + 1) * GROUP_BYTES),
         slots: scratch.take(count * 4),
         most_groups,
-        router: None,
+        one_token: None,
         settled: false,
     };
-    let (logits, ids, weights, list_strays) = match source {
-        Source::Ids(ids, list_strays) => (None, ids, None, list_strays),
-        Source::Router(router) => (Some(router.logits), router.ids, Some(router.probabilities), false),
-    };
+    let Source { ids, router, list_strays } = source;
+    let [logits, weights] = router.map_or([None; 2], |views| views.map(Some));
     let args = Args {
         logits: logits.into(),
         ids: ids.into(),

@@ -139,25 +139,28 @@ pub(super) fn scratch_bytes(elements: usize) -> usize {
 }
 
 /// The plan with its few interleaved slices as one, if that gives it whole vectors.
-fn flattened(plan: &SoftmaxPlan) -> Option<SoftmaxPlan> {
+fn flattened(plan: &SoftmaxPlan) -> Option<(SoftmaxPlan, Access)> {
     let inner = plan.x.shape()[2];
     let [x, out] = [plan.x, plan.out].map(|view| {
         let length = view.shape()[1] * inner;
         (view.strides[1] == inner && length <= limits::AXIS)
             .then(|| view.with_axes(&[view.axis(0), (length, 1), (1, 1)]))
     });
-    Some(SoftmaxPlan { x: x?, out: out?, ..*plan }).filter(|flat| inner <= MOST_PERIOD && Access::of(flat).bytes == 16)
+    let flat = SoftmaxPlan { x: x?, out: out?, ..*plan };
+    let access = Access::of(&flat);
+    (inner <= MOST_PERIOD && access.bytes == 16).then_some((flat, access))
 }
 
 pub(super) unsafe fn run(cuda: &Cuda, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()> {
-    let narrow = Access::of(plan).bytes < 16;
-    if (narrow || Access::of(plan).ragged) && softmax_short::can_run(plan) {
+    let access = Access::of(plan);
+    if (access.bytes < 16 || access.ragged) && softmax_short::can_run(plan) {
         // SAFETY: the plan is validated.
         return unsafe { softmax_short::run(cuda, plan) };
     }
-    let flat = flattened(plan).filter(|_| narrow);
-    let (plan, period) = flat.as_ref().map_or((plan, 1), |flat| (flat, plan.x.shape()[2]));
-    let (access, shape @ [outer, length, inner]) = (Access::of(plan), [0, 1, 2].map(|axis| plan.x.shape()[axis]));
+    let flat = if access.bytes < 16 { flattened(plan) } else { None };
+    let (plan, access, period) =
+        flat.as_ref().map_or((plan, access, 1), |(flat, access)| (flat, *access, plan.x.shape()[2]));
+    let shape @ [outer, length, inner] = [0, 1, 2].map(|axis| plan.x.shape()[axis]);
     let Team { across, down, items, repeat, threads, parts, split } = Team::choose(&cuda.device, access, shape);
     let columns = if access.along { period } else { across * access.width };
     let (teams_per_outer, cluster) = (inner.div_ceil(columns), if split { 1 } else { parts });
