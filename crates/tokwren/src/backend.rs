@@ -27,6 +27,10 @@ pub trait Kernels: Sized + Send + Sync + 'static {
 
     /// Zeroed memory, and its address.
     fn allocate(&self, bytes: usize) -> Result<(Self::Memory, usize)>;
+    /// The same, for weights: it will all be written, and then read at every step.
+    fn allocate_weights(&self, bytes: usize) -> Result<(Self::Memory, usize)> {
+        self.allocate(bytes)
+    }
     /// Read-only memory with the contents of `host`, which must have `bytes` bytes.
     fn adopt(&self, host: HostBytes, bytes: usize) -> Result<(Self::Memory, usize)>;
     fn pack(&self, tensors: Tensors) -> Result<(Self::Memory, usize)>;
@@ -125,8 +129,8 @@ pub trait Backend: Kernels {
         unsafe { self.copy_bytes(from.raw.address, to.raw.address, to.raw.bytes()) }
     }
 
-    /// Runs a step of ops as one unit. A GPU back end records `step` on the first call and launches that recording
-    /// ever after; the CPU calls `step` each time.
+    /// Runs a step of ops as one unit. The back end records `step` on the first call, and runs that recording then and
+    /// ever after.
     ///
     /// # Safety
     /// With one `recording`, `step` must always issue the same ops on the same memory, and nothing but ops. That

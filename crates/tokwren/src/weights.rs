@@ -134,7 +134,7 @@ impl<'a, B: Backend> Weights<'a, B> {
             }
             Format::Packed { address, .. } => address,
         };
-        let (memory, copy) = backend.allocate(self.bytes())?;
+        let (memory, copy) = backend.allocate_weights(self.bytes())?;
         // SAFETY: both ranges have `bytes` bytes, and the second is new.
         unsafe { backend.copy_bytes(std::mem::replace(address, copy), copy, self.bytes())? };
         backend.synchronize()?;

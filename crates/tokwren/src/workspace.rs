@@ -87,6 +87,7 @@ impl<'a, B: Backend> Workspace<'a, B> {
 }
 
 /// A workspace being handed out, piece by piece, to one op.
+#[derive(Clone, Copy)]
 pub struct Scratch {
     /// [`Scratch::COUNTERS`] 32-bit zeros, which a kernel must leave as it found them.
     #[cfg_attr(not(feature = "cuda"), expect(dead_code))]

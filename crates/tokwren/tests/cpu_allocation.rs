@@ -7,7 +7,7 @@ use std::{
 };
 
 use tokwren::{
-    Backend, Buffer, Cpu, DType, Need, Result, Weights, Workspace,
+    Backend, Buffer, Cpu, DType, Need, Recording, Result, Weights, Workspace,
     ops::{Attention, Moe, Product, Routing, Sample, Softmax, SwiGlu},
 };
 
@@ -48,17 +48,21 @@ fn a_decode_step_allocates_nothing() -> Result<()> {
     let needs = [Need::Attention { tokens: 1, q_heads: 8, head_dim: 64 }, Need::Softmax { elements: WIDTH }];
     let workspace = &mut Workspace::new(cpu, &needs)?;
 
-    let before = ALLOCATIONS.0.load(Relaxed);
-    for _ in 0..200 {
+    let mut step = || {
         cpu.product(Product::dense(x.view(), &dense, q.view_mut()), workspace)?;
         let (queries, out) = (q.view().reshape(&[1, 8, 64])?, x.view_mut().reshape(&[1, 8, 64])?);
         cpu.attention(Attention::new(queries, cache.view(), cache.view(), out), workspace)?;
         let routing = Routing::top_k(router.view(), 2);
         cpu.moe(Moe::residual(x.view_mut(), &gate_up, &down, SwiGlu::SILU, routing), workspace)?;
         cpu.softmax(Softmax::in_place(x.view_mut(), 1).log(), workspace)?;
-        cpu.sample(Sample::new(x.view(), seeds.view(), positions.view(), id.view_mut()), workspace)?;
+        cpu.sample(Sample::new(x.view(), seeds.view(), positions.view(), id.view_mut()), workspace)
+    };
+    let (before, recording) = (ALLOCATIONS.0.load(Relaxed), &mut Recording::default());
+    for _ in 0..200 {
+        // SAFETY: the step is the same each time, and all that it uses outlives the recording.
+        unsafe { cpu.replay(recording, &mut step)? };
     }
-    // Threads allocate a few times as they start, whenever that is. An op that allocated would do so at every step.
+    // Threads allocate as they start, and so does the first replay. An op that allocated would do so at every step.
     let allocations = ALLOCATIONS.0.load(Relaxed) - before;
     assert!(allocations < 20, "{allocations} allocations");
     Ok(())

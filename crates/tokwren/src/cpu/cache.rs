@@ -1,10 +1,13 @@
 //! Cache writes and rotation. A task is one head across all tokens, so that tokens which share a slot cannot race.
 
-use super::{Cpu, VALUES_PER_TASK, convert::slice_at, simd::*};
+use super::{Cpu, convert::slice_at, simd::*};
 use crate::ops::{
     limits::HEAD_DIM,
     plans::{CacheLayout, CacheWritePlan, RotationPlan},
 };
+
+/// Few, since a head comes from another core's cache and goes to memory that no cache holds.
+const VALUES_PER_TASK: usize = 256;
 
 impl CacheLayout {
     /// What the stored values of a head are multiplied by.

@@ -12,10 +12,12 @@ mod moe;
 mod packed;
 mod pool;
 mod product;
+mod read_ahead;
 mod rows;
 mod sample;
 pub(crate) mod simd;
 mod softmax;
+mod step;
 mod team;
 mod top_k;
 
@@ -25,10 +27,10 @@ use rayon::ThreadPool;
 
 use self::{
     convert::{slice_at, slice_at_mut},
-    groups::Groups,
     memory::Memory,
     pool::Pool,
     simd::Level,
+    step::{Recorder, Step},
     team::Team,
 };
 use crate::{
@@ -41,12 +43,14 @@ use crate::{
     workspace::Scratch,
 };
 
-/// Runs ops on the processor's cores, with the best instruction set that it has. Each op ends before its call returns.
+/// Runs ops on the processor's cores, with the best instruction set that it has. Outside a recording, each op ends before
+/// its call returns.
 ///
 /// Setting `TOKWREN_SIMD` to `avx512`, `avx2`, `neon` or `portable` forces an instruction set.
 pub struct Cpu {
     pool: Pool,
     level: Level,
+    recorder: Recorder,
 }
 
 /// About how many values are worth a task.
@@ -65,12 +69,16 @@ impl Cpu {
     pub fn with_threads(threads: usize) -> Result<Self> {
         require!("cpu", (1..=1024).contains(&threads), "threads is {threads}, expected 1 to 1024");
         let team = Team::new(threads).map_err(|error| Error::Device(format!("cannot start threads: {error}")))?;
-        Ok(Self { pool: Pool::Own(team), level: Level::choose()? })
+        Self::on(Pool::Own(team))
     }
 
     /// A back end that works in the caller's pool.
     pub fn with_pool(pool: Arc<ThreadPool>) -> Result<Self> {
-        Ok(Self { pool: Pool::Lent(pool), level: Level::choose()? })
+        Self::on(Pool::Lent(pool))
+    }
+
+    fn on(pool: Pool) -> Result<Self> {
+        Ok(Self { pool, level: Level::choose()?, recorder: Recorder::default() })
     }
 }
 
@@ -93,14 +101,27 @@ impl Backend for Cpu {
     }
 }
 
+/// # Safety
+/// Unless `bytes` is zero, both addresses must have that many, and the two ranges must be apart.
+unsafe fn copy(from: usize, to: usize, bytes: usize) {
+    if bytes > 0 {
+        // SAFETY: as the caller promises.
+        unsafe { slice_at_mut::<u8>(to, bytes).copy_from_slice(slice_at(from, bytes)) }
+    }
+}
+
 // Each `run_` method hands the trait's safety contract on to the kernel that it calls.
 #[allow(unsafe_op_in_unsafe_fn)]
 impl Kernels for Cpu {
     type Memory = Memory;
-    type Graph = ();
+    type Graph = Step;
 
     fn allocate(&self, bytes: usize) -> Result<(Memory, usize)> {
         Memory::zeros(bytes)
+    }
+
+    fn allocate_weights(&self, bytes: usize) -> Result<(Memory, usize)> {
+        Memory::weights(bytes)
     }
 
     fn adopt(&self, host: HostBytes, bytes: usize) -> Result<(Memory, usize)> {
@@ -130,71 +151,65 @@ impl Kernels for Cpu {
     }
 
     unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()> {
-        slice_at_mut::<u8>(address, bytes).fill(0);
-        Ok(())
+        self.issue(move |_| slice_at_mut::<u8>(address, bytes).fill(0))
     }
 
     unsafe fn write_bytes(&self, from: &[u8], to: usize) -> Result<()> {
-        if !from.is_empty() {
-            slice_at_mut(to, from.len()).copy_from_slice(from);
-        }
+        copy(from.as_ptr().expose_provenance(), to, from.len());
         Ok(())
     }
 
     unsafe fn read_bytes(&self, from: usize, to: &mut [u8]) -> Result<()> {
-        self.copy_bytes(from, to.as_mut_ptr().expose_provenance(), to.len())
+        copy(from, to.as_mut_ptr().expose_provenance(), to.len());
+        Ok(())
     }
 
     unsafe fn copy_bytes(&self, from: usize, to: usize, bytes: usize) -> Result<()> {
-        if bytes == 0 { Ok(()) } else { self.write_bytes(slice_at(from, bytes), to) }
+        self.issue(move |_| copy(from, to, bytes))
     }
 
-    unsafe fn run_step(&self, _: &mut Option<()>, step: impl FnOnce() -> Result<()> + Send) -> Result<()> {
-        self.pool.enter(step)
-    }
-
-    unsafe fn run_attention(&self, plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
-        attention::run(self, plan, scratch);
+    unsafe fn run_step(&self, graph: &mut Option<Step>, step: impl FnOnce() -> Result<()> + Send) -> Result<()> {
+        match graph {
+            Some(recorded) => recorded.replay(self),
+            None => graph.insert(self.recorder.record(step)?).replay(self),
+        }
         Ok(())
     }
 
-    unsafe fn run_merge(&self, plan: &MergePlan) -> Result<()> {
-        merge::run(self, plan);
-        Ok(())
+    unsafe fn run_attention(&self, &plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
+        self.issue(move |cpu| attention::run(cpu, &plan, scratch))
     }
 
-    unsafe fn run_cache_write(&self, plan: &CacheWritePlan) -> Result<()> {
-        cache::run(self, plan);
-        Ok(())
+    unsafe fn run_merge(&self, &plan: &MergePlan) -> Result<()> {
+        self.issue(move |cpu| merge::run(cpu, &plan))
     }
 
-    unsafe fn run_product(&self, plan: &ProductPlan, ids: Option<RawView>, mut scratch: Scratch) -> Result<()> {
-        let groups = Groups::new(plan, ids, &mut scratch);
-        product::run(self, plan, &groups, &mut scratch);
-        Ok(())
+    unsafe fn run_cache_write(&self, &plan: &CacheWritePlan) -> Result<()> {
+        self.issue(move |cpu| cache::run(cpu, &plan))
+    }
+
+    unsafe fn run_product(&self, &plan: &ProductPlan, ids: Option<RawView>, scratch: Scratch) -> Result<()> {
+        self.issue_reading(product::dense_weights(&plan), move |cpu| product::run(cpu, &plan, ids, scratch))
     }
 
     unsafe fn run_moe(&self, plan: &MoePlan, scratch: Scratch) -> Result<()> {
-        moe::run(self, plan, scratch)
+        let layer = moe::Layer::new(plan, scratch)?;
+        self.issue(move |cpu| layer.run(cpu))
     }
 
-    unsafe fn run_softmax(&self, plan: &SoftmaxPlan, scratch: &mut Scratch) -> Result<()> {
-        softmax::run(self, plan, scratch);
-        Ok(())
+    unsafe fn run_softmax(&self, &plan: &SoftmaxPlan, &mut scratch: &mut Scratch) -> Result<()> {
+        self.issue(move |cpu| softmax::run(cpu, &plan, &mut { scratch }))
     }
 
-    unsafe fn run_top_k(&self, plan: &TopKPlan) -> Result<()> {
-        top_k::run(self, plan);
-        Ok(())
+    unsafe fn run_top_k(&self, &plan: &TopKPlan) -> Result<()> {
+        self.issue(move |cpu| top_k::run(cpu, &plan))
     }
 
-    unsafe fn run_sample(&self, plan: &SamplePlan) -> Result<()> {
-        sample::run(self, plan);
-        Ok(())
+    unsafe fn run_sample(&self, &plan: &SamplePlan) -> Result<()> {
+        self.issue(move |cpu| sample::run(cpu, &plan))
     }
 
-    unsafe fn run_rows(&self, plan: &RowsPlan) -> Result<()> {
-        rows::run(self, plan);
-        Ok(())
+    unsafe fn run_rows(&self, &plan: &RowsPlan) -> Result<()> {
+        self.issue(move |cpu| rows::run(cpu, &plan))
     }
 }

@@ -10,7 +10,7 @@ use super::{
 };
 use crate::{
     DType, Result,
-    ops::plans::{MoePlan, ProductPlan, RoutingPlan},
+    ops::plans::{MoePlan, ProductPlan, RoutingPlan, TopKPlan},
     view::RawView,
     workspace::Scratch,
 };
@@ -41,24 +41,44 @@ unsafe fn combine<S: Isa>(simd: S, plan: &MoePlan, down: &ProductPlan, [ids, wei
     }
 }
 
-pub(super) unsafe fn run(cpu: &Cpu, plan: &MoePlan, mut scratch: Scratch) -> Result<()> {
-    let [gate_up, down] = plan.products([DType::F32; 2], |bytes| scratch.take(bytes))?;
-    // SAFETY: every plan here comes from the validated one, and what they write is our scratch.
-    unsafe {
-        let (ids, weights) = match plan.routing {
-            RoutingPlan::Chosen { ids, weights } => (ids, weights),
+/// A validated layer, with its parts planned.
+pub(super) struct Layer {
+    plan: MoePlan,
+    router: Option<TopKPlan>,
+    ids: RawView,
+    weights: RawView,
+    products: [ProductPlan; 2],
+    scratch: Scratch,
+}
+
+impl Layer {
+    pub fn new(&plan: &MoePlan, mut scratch: Scratch) -> Result<Self> {
+        let products = plan.products([DType::F32; 2], |bytes| scratch.take(bytes))?;
+        let (router, ids, weights) = match plan.routing {
+            RoutingPlan::Chosen { ids, weights } => (None, ids, weights),
             RoutingPlan::Logits { logits, .. } => {
                 let router = plan.router(logits, |bytes| scratch.take(bytes))?;
-                top_k::run(cpu, &router);
-                (router.ids, router.probabilities)
+                (Some(router), router.ids, router.probabilities)
             }
         };
-        let groups = Groups::new(&gate_up, Some(ids), &mut scratch);
-        product::run_both(cpu, [&gate_up, &down], &groups, &mut scratch);
-        let pieces = plan.tokens * down.weights.rows.div_ceil(PIECE);
-        cpu.pool.for_ranges(pieces, ACTIVATIONS_PER_TASK / (PIECE * plan.slots), &|_, pieces| {
-            vectorize!(cpu.level, simd => for piece in pieces { combine(simd, plan, &down, [&ids, &weights], piece) });
-        });
+        Ok(Self { plan, router, ids, weights, products, scratch })
     }
-    Ok(())
+
+    /// # Safety
+    /// The plan's views and the scratch must be borrowed.
+    pub unsafe fn run(&self, cpu: &Cpu) {
+        let Self { plan, router, ids, weights, products: [gate_up, down], scratch } = self;
+        let (scratch, pieces) = (&mut { *scratch }, plan.tokens * down.weights.rows.div_ceil(PIECE));
+        // SAFETY: every plan here comes from the validated one, and what they write is our scratch.
+        unsafe {
+            if let Some(router) = router {
+                top_k::run(cpu, router);
+            }
+            let groups = Groups::new(gate_up, Some(*ids), scratch);
+            product::run_both(cpu, [gate_up, down], &groups, scratch);
+            cpu.pool.for_ranges(pieces, ACTIVATIONS_PER_TASK / (PIECE * plan.slots), &|_, pieces| {
+                vectorize!(cpu.level, simd => for piece in pieces { combine(simd, plan, down, [ids, weights], piece) });
+            });
+        }
+    }
 }

@@ -22,7 +22,7 @@ use crate::{
 
 const PANEL: usize = MOST_LANES;
 const PLANES: usize = BAND / PANEL;
-const PREFETCH_BYTES: usize = 2 * size_of::<PanelBlock>();
+const PREFETCH_BYTES: usize = 4 * size_of::<PanelBlock>();
 
 /// One block of each row of a panel.
 #[derive(Clone, Copy)]

@@ -50,6 +50,13 @@ impl Pool {
         }
     }
 
+    /// Has idle helpers read ahead in `matrix`. A lent pool's idle threads are not ours to use.
+    pub fn read_ahead(&self, matrix: &Range<usize>) {
+        if let Self::Own(team) = self {
+            team.coming.show(matrix);
+        }
+    }
+
     /// Calls `run(worker, tasks)` with ranges that cover `0..count` once, `grain` tasks at a time. `worker` is below
     /// [`Self::threads`], and no two calls have the same one at the same time.
     ///

@@ -16,6 +16,7 @@ use super::{
 use crate::{
     mxfp4::BLOCK,
     ops::{SwiGlu, plans::ProductPlan},
+    view::RawView,
     weights::{Format, Matrix},
     workspace::Scratch,
 };
@@ -168,9 +169,18 @@ unsafe fn multiply_all(cpu: &Cpu, groups: &Groups, product: Product) {
     });
 }
 
-pub(super) unsafe fn run(cpu: &Cpu, plan: &ProductPlan, groups: &Groups, scratch: &mut Scratch) {
-    // SAFETY: the plan is validated, with these groups.
-    unsafe { multiply_all(cpu, groups, Product { plan, prepared: prepare_all(cpu, plan, scratch), onward: None }) }
+/// The addresses of a dense product's weights, if they are one run of memory. Tasks read it in order.
+pub(super) fn dense_weights(plan: &ProductPlan) -> Range<usize> {
+    let weights = plan.weights.plain().filter(|weights| plan.weights.experts == 1 && weights.is_contiguous());
+    weights.map_or(0..0, |weights| weights.address..weights.address + weights.bytes())
+}
+
+pub(super) unsafe fn run(cpu: &Cpu, plan: &ProductPlan, ids: Option<RawView>, mut scratch: Scratch) {
+    // SAFETY: the plan is validated, with these ids.
+    unsafe {
+        let (groups, prepared) = (Groups::new(plan, ids, &mut scratch), prepare_all(cpu, plan, &mut scratch));
+        multiply_all(cpu, &groups, Product { plan, prepared, onward: None });
+    }
 }
 
 /// Runs an expert layer's two products. If both are packed, the first prepares the inputs of the second as it goes.

@@ -6,6 +6,7 @@
 
 use std::{
     hint, io,
+    ops::Range,
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     ptr,
     sync::{
@@ -14,6 +15,11 @@ use std::{
     },
     thread,
     time::{Duration, Instant},
+};
+
+use super::{
+    read_ahead::{Coming, Reader},
+    simd::prefetch_bytes,
 };
 
 /// How long a thread polls before it starts to offer its core to others, and before it sleeps.
@@ -58,12 +64,16 @@ impl Seat {
         Self { state: IDLE.into(), sleepers: 0.into(), bed: Mutex::new(()), changed: Condvar::new() }
     }
 
-    /// Waits for a state that is `wanted`, and returns it.
-    fn wait(&self, wanted: fn(usize) -> bool) -> usize {
+    /// Waits for a state that is `wanted`, and returns it. Meanwhile it prefetches what `ahead` names.
+    fn wait(&self, wanted: fn(usize) -> bool, mut ahead: impl FnMut() -> Option<Range<usize>>) -> usize {
         let (poll, mut started) = (|| Some(self.state.load(SeqCst)).filter(|&state| wanted(state)), None);
         loop {
             if let Some(state) = poll() {
                 return state;
+            }
+            if let Some(piece) = ahead() {
+                prefetch_bytes(piece.start, piece.len());
+                continue;
             }
             match started.get_or_insert_with(Instant::now).elapsed() {
                 waited if waited < SPIN => hint::spin_loop(),
@@ -78,9 +88,9 @@ impl Seat {
         }
     }
 
-    fn serve(&self, worker: usize) {
+    fn serve(&self, worker: usize, mut ahead: impl FnMut() -> Option<Range<usize>>) {
         loop {
-            let offer = self.wait(|state| state >= DISMISSED);
+            let offer = self.wait(|state| state >= DISMISSED, &mut ahead);
             if offer == DISMISSED {
                 return;
             }
@@ -97,12 +107,14 @@ impl Seat {
     fn recall(&self, offer: usize) -> bool {
         let untaken = self.state.load(Relaxed) == offer;
         let taken_back = untaken && self.state.compare_exchange(offer, IDLE, Relaxed, Relaxed).is_ok();
-        !taken_back && self.wait(|state| state != BUSY) == PANICKED
+        !taken_back && self.wait(|state| state != BUSY, || None) == PANICKED
     }
 }
 
 pub(super) struct Team {
     seats: Arc<[Seat]>,
+    /// What idle helpers read ahead.
+    pub coming: Arc<Coming>,
     /// Callers have the helpers in turn.
     turn: Mutex<()>,
 }
@@ -110,10 +122,12 @@ pub(super) struct Team {
 impl Team {
     /// A team of `threads`, of which one is whichever thread calls.
     pub fn new(threads: usize) -> io::Result<Self> {
-        let team = Self { seats: (1..threads).map(|_| Seat::new()).collect(), turn: Mutex::new(()) };
+        let seats = (1..threads).map(|_| Seat::new()).collect();
+        let team = Self { seats, coming: Arc::default(), turn: Mutex::new(()) };
         for worker in 1..threads {
-            let seats = team.seats.clone();
-            thread::Builder::new().name(format!("tokwren-{worker}")).spawn(move || seats[worker - 1].serve(worker))?;
+            let (seats, coming, mut reader) = (team.seats.clone(), team.coming.clone(), Reader::new(worker, threads));
+            let serve = move || seats[worker - 1].serve(worker, || reader.next(&coming));
+            thread::Builder::new().name(format!("tokwren-{worker}")).spawn(serve)?;
         }
         Ok(team)
     }

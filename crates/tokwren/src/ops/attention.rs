@@ -54,6 +54,7 @@ pub(crate) struct Options {
     pub batch_invariant: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct AttentionPlan {
     pub(crate) q: RawView,
     pub(crate) out: RawView,

@@ -147,6 +147,7 @@ pub(crate) struct Store {
     pub slots: RawView,
 }
 
+#[derive(Clone, Copy)]
 pub struct CacheWritePlan {
     pub(crate) tokens: usize,
     pub(crate) dim: usize,

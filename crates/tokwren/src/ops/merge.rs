@@ -15,6 +15,7 @@ pub struct MergeAttention<'a, B> {
     lse: Option<RawView>,
 }
 
+#[derive(Clone, Copy)]
 pub struct MergePlan {
     pub(crate) outputs: RawView,
     pub(crate) lses: RawView,

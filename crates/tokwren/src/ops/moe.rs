@@ -52,6 +52,7 @@ pub struct Moe<'a, B> {
     accumulate: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct MoePlan {
     /// Its `out` is a placeholder: see [`MoePlan::products`].
     gate_up: ProductPlan,

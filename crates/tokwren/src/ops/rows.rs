@@ -4,6 +4,7 @@ use super::{check::Check, limits};
 use crate::{Backend, DType, Result, View, ViewMut, error::require, view::RawView};
 
 /// `out[t] = scale · norm(x[ids[t]])`, where each of the three is optional.
+#[derive(Clone, Copy)]
 pub struct RowsPlan {
     pub(crate) x: RawView,
     pub(crate) ids: Option<RawView>,

@@ -15,6 +15,7 @@ pub struct Softmax<'a, B> {
     log: bool,
 }
 
+#[derive(Clone, Copy)]
 pub struct SoftmaxPlan {
     /// `[outer, axis, inner]`, with a contiguous inner axis. It may be the memory of `out`.
     pub(crate) x: RawView,
