@@ -72,9 +72,9 @@ def run_rank(rank, ranks, backend, device, folder):
 def test_ranks_match_one_process(ranks, backend, device, tmp_path):
     save("gpt-oss", tmp_path)
     torch.multiprocessing.set_forkserver_preload(["tokwren.transformers"])
-    torch.multiprocessing.start_processes(
-        run_rank, (ranks, backend, device, tmp_path), ranks, start_method="forkserver"
-    )
+    # Forking saves the imports, but a process cannot use CUDA if one of those has started it in its parent.
+    method = "forkserver" if device == "cpu" else "spawn"
+    torch.multiprocessing.start_processes(run_rank, (ranks, backend, device, tmp_path), ranks, start_method=method)
 
 
 def test_the_torchrun_example(tmp_path):
