@@ -33,7 +33,7 @@ pub(super) unsafe fn tile<S: Isa, F: Float, const INPUTS: usize>(
         for row in 0..TILE_ROWS {
             let address = rows[row] + step * step_bytes;
             if prefetching {
-                prefetch_bytes(address + PREFETCH_BYTES, step_bytes);
+                S::prefetch_run(address, step_bytes, PREFETCH_BYTES);
             }
             for half in 0..2 {
                 // SAFETY: as the caller promises.

@@ -199,7 +199,7 @@ unsafe fn band<S: Isa, const INPUTS: usize>(
         let inputs = inputs.map(|input| unsafe { &slice_at(input + index * size_of::<InputBlock>(), 1)[0] });
         for plane in 0..PLANES {
             let address = address + plane * plane_bytes + index * size_of::<PanelBlock>();
-            prefetch_bytes(address + PREFETCH_BYTES, size_of::<PanelBlock>());
+            S::prefetch_run(address, size_of::<PanelBlock>(), PREFETCH_BYTES);
             for lane in (0..PANEL).step_by(const { tile_vectors::<S>(INPUTS) } * S::LANES) {
                 // SAFETY: the block lies within the band.
                 tile(simd, unsafe { &slice_at(address, 1)[0] }, plane * PANEL + lane, inputs, sums);

@@ -72,6 +72,13 @@ pub(crate) trait Isa: Simd {
         high * i32::from(base) + low
     }
 
+    /// Prefetches for a run of memory that is being read `bytes` at a time, and has got to `address`. `ahead` is the
+    /// distance that suits the kernel if lines go straight to the first cache.
+    #[inline(always)]
+    fn prefetch_run(address: usize, bytes: usize, ahead: usize) {
+        prefetch_bytes(address + ahead, bytes);
+    }
+
     #[inline(always)]
     fn splat(self, value: f32) -> V<Self> {
         V::<Self>::splat(self, value)

@@ -125,6 +125,18 @@ impl Isa for Avx512 {
         low + high
     }
 
+    /// In two stages, since a Xeon's first cache has too few reads in flight to cover the latency of its memory.
+    #[inline(always)]
+    fn prefetch_run(address: usize, bytes: usize, _: usize) {
+        const TO_SECOND_CACHE: usize = 2048;
+        const TO_FIRST_CACHE: usize = 256;
+        for line in (0..bytes.div_ceil(CACHE_LINE)).map(|line| address + line * CACHE_LINE) {
+            // SAFETY: a prefetch is a hint, which never faults.
+            unsafe { _mm_prefetch::<_MM_HINT_T1>(std::ptr::without_provenance(line + TO_SECOND_CACHE)) };
+            prefetch(line + TO_FIRST_CACHE);
+        }
+    }
+
     /// This permute reads six bits of each byte, and the table repeats, so the nibble needs no mask.
     #[inline(always)]
     fn look_up(self, table: [u8; 16], bytes: u8x64<Self>) -> u8x64<Self> {
