@@ -101,12 +101,17 @@ def test_absent_experts_are_refused(tmp_path):
         tokwren.transformers.from_pretrained(tmp_path)
 
 
-PAST_THE_BOUND = pytest.mark.xfail(reason="the median is 0.035; transformers' own bf16 has 0.029")
+PAST_THE_BOUND = pytest.mark.xfail(
+    reason="rounding the logits to bf16 takes nearly the whole bound, with or without us"
+)
 
 
 @pytest.mark.granite
-@pytest.mark.parametrize("dtype", [torch.float32, pytest.param(torch.bfloat16, marks=PAST_THE_BOUND)])
-def test_published_granite(device, dtype):
+@pytest.mark.parametrize(
+    ("dtype", "logits"),
+    [("float32", "float32"), ("bfloat16", "float32"), pytest.param("bfloat16", "bfloat16", marks=PAST_THE_BOUND)],
+)
+def test_published_granite(device, dtype, logits):
     texts = [
         "Bread rises because yeast feeds on the sugars in flour and gives off gas, which the gluten traps. A baker who "
         "kneads too little gets a flat loaf, and one who waits too long finds that the dough has collapsed. Salt slows "
@@ -119,6 +124,8 @@ def test_published_granite(device, dtype):
     batch = tokenizer(texts, padding=True, return_tensors="pt").to(device)
     expected = logprobs(hf.AutoModelForCausalLM.from_pretrained(GRANITE, dtype=torch.float32).to(device), batch)
     ours = tokwren.transformers.from_pretrained(GRANITE, dtype=dtype, device=device)
+    if logits != dtype:
+        ours.lm_head.forward = lambda x: x.float() @ ours.lm_head.weight.float().T
     median, high = errors(logprobs(ours, batch), expected)
     assert median <= 0.03 and high <= 0.15
     prompt = tokenizer("The capital of France is", return_tensors="pt").to(device)
