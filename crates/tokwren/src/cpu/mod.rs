@@ -43,8 +43,8 @@ use crate::{
     workspace::Scratch,
 };
 
-/// Runs ops on the processor's cores, with the best instruction set that it has. Outside a recording, each op ends before
-/// its call returns.
+/// Runs ops on the processor's cores, with the best instruction set that it has. Outside a recording, each op ends
+/// before its call returns.
 ///
 /// Setting `TOKWREN_SIMD` to `avx512`, `avx2`, `neon` or `portable` forces an instruction set.
 pub struct Cpu {

@@ -54,7 +54,7 @@ impl fmt::Display for Constant {
 pub(super) type Constants = Vec<(&'static str, Constant)>;
 
 /// Room for any kernel's constants, which spares a launch from moving them as they are added.
-pub(super) const USUAL_CONSTANTS: usize = 48;
+pub(super) const CONSTANTS_ROOM: usize = 48;
 
 /// The kernel `name` in `name.cu`, with its constants.
 pub(super) struct Kernel {
@@ -99,7 +99,7 @@ macro_rules! constants {
         all
     }};
     ($($name:ident: $value:expr),+ $(,)?) => {
-        constants!(..Vec::with_capacity($crate::cuda::launch::USUAL_CONSTANTS), $($name: $value),+)
+        constants!(..Vec::with_capacity($crate::cuda::launch::CONSTANTS_ROOM), $($name: $value),+)
     };
 }
 pub(super) use constants;
