@@ -1,4 +1,4 @@
-//! The back end's own threads. A token is some 150 parallel regions of tens of microseconds each, which is about what
+//! The back end's own threads. A token is some 200 parallel regions of tens of microseconds each, which is about what
 //! waking a thread costs, so a thread that must wait polls for a moment before it sleeps.
 //!
 //! The calling thread offers its job at each helper's seat, and works on it too. It then takes back the offers that
