@@ -74,14 +74,20 @@ impl<B: Backend> Suite<B> {
     }
 }
 
-/// Runs the cases whose names contain any of the comma-separated parts of `filter`, and reports each as it ends, until
-/// `report` breaks.
+fn matches(filter: &str, name: &str) -> bool {
+    let (unwanted, wanted): (Vec<_>, Vec<_>) = filter.split(',').partition(|part| part.starts_with('!'));
+    (wanted.is_empty() || wanted.iter().any(|part| name.contains(part)))
+        && !unwanted.iter().any(|part| name.contains(&part[1..]))
+}
+
+/// Runs the cases whose names contain any of the comma-separated parts of `filter`, but none of those marked with a
+/// leading `!`. It reports each as it ends, until `report` breaks.
 ///
 /// Each of `backends` gets a thread, which is how compiling kernels is spread over the cores.
 pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcome) -> ControlFlow<()> + Send) {
     let mut suite = Suite(Vec::new());
     cases::add_all(&mut suite);
-    let wanted = suite.0.into_iter().filter(|(name, _)| filter.split(',').any(|part| name.contains(part)));
+    let wanted = suite.0.into_iter().filter(|(name, _)| matches(filter, name));
     let (wanted, report) = (Mutex::new(wanted), Mutex::new(report));
     let next = || wanted.lock().ok()?.next();
     std::thread::scope(|scope| {
@@ -107,4 +113,18 @@ pub fn check<B: Backend>(backends: &[B], filter: &str, report: impl FnMut(Outcom
             });
         }
     });
+}
+
+#[cfg(test)]
+mod tests {
+    use super::matches;
+
+    #[test]
+    fn a_filter_takes_any_of_its_parts_but_for_those_that_it_excludes() {
+        let chosen = |filter| ["moe/small", "moe/large", "top_k/large"].map(|name| matches(filter, name));
+        assert_eq!(chosen(""), [true; 3]);
+        assert_eq!(chosen("small,top_k/"), [true, false, true]);
+        assert_eq!(chosen("moe/,!large"), [true, false, false]);
+        assert_eq!(chosen("!moe/large"), [true, false, true]);
+    }
 }

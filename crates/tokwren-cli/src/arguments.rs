@@ -45,7 +45,8 @@ pub enum Command {
     Bench(Bench),
     /// Runs the conformance suite on this machine.
     Check {
-        /// Only the cases whose names contain this, or any of its comma-separated parts.
+        /// Only the cases whose names contain this, or any of its comma-separated parts. A part that begins
+        /// with ! leaves cases out.
         #[arg(default_value = "", hide_default_value = true)]
         filter: String,
     },
