@@ -28,8 +28,10 @@ mod cuda;
 mod download;
 mod dtype;
 mod error;
+mod lock;
 pub mod mxfp4;
 pub mod ops;
+mod recorder;
 #[cfg(any(feature = "cuda", feature = "wgpu"))]
 mod tuning;
 mod view;

@@ -30,7 +30,7 @@ use self::{
     memory::Memory,
     pool::Pool,
     simd::Level,
-    step::{Recorder, Step},
+    step::{Op, Step},
     team::Team,
 };
 use crate::{
@@ -39,6 +39,7 @@ use crate::{
     error::require,
     mxfp4::Tensors,
     ops::plans::*,
+    recorder::Recorder,
     view::RawView,
     workspace::Scratch,
 };
@@ -50,7 +51,7 @@ use crate::{
 pub struct Cpu {
     pool: Pool,
     level: Level,
-    recorder: Recorder,
+    recorder: Recorder<Op>,
 }
 
 /// About how many values are worth a task.
@@ -171,7 +172,7 @@ impl Kernels for Cpu {
     unsafe fn run_step(&self, graph: &mut Option<Step>, step: impl FnOnce() -> Result<()> + Send) -> Result<()> {
         match graph {
             Some(recorded) => recorded.replay(self),
-            None => graph.insert(self.recorder.record(step)?).replay(self),
+            None => graph.insert(Step(self.recorder.record(step)?)).replay(self),
         }
         Ok(())
     }

@@ -1,48 +1,19 @@
 //! Recorded steps. An op on one token takes microseconds, of which validating it would be a good part, so a step keeps
 //! its ops as they were validated. It also knows which weights come next.
 
-use std::{
-    ops::Range,
-    ptr,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{ops::Range, ptr};
 
 use super::{Cpu, read_ahead::is_worth_reading_ahead, simd::prefetch_bytes};
-use crate::{Result, error::require};
+use crate::Result;
 
-struct Op {
+pub(super) struct Op {
     run: Box<dyn Fn(&Cpu) + Send + Sync>,
     /// The addresses of the weights that are worth reading ahead, if it has any.
     matrix: Option<Range<usize>>,
 }
 
 /// Validated ops, in order.
-#[derive(Default)]
-pub struct Step(Vec<Op>);
-
-/// The step that is being recorded, if any.
-#[derive(Default)]
-pub(super) struct Recorder(Mutex<Option<Step>>);
-
-impl Recorder {
-    fn lock(&self) -> MutexGuard<'_, Option<Step>> {
-        self.0.lock().unwrap_or_else(PoisonError::into_inner)
-    }
-
-    pub fn record(&self, step: impl FnOnce() -> Result<()>) -> Result<Step> {
-        /// Ends the recording even if the step fails or panics.
-        struct Recording<'a>(&'a Recorder);
-        impl Drop for Recording<'_> {
-            fn drop(&mut self) {
-                *self.0.lock() = None;
-            }
-        }
-        let outer = self.lock().replace(Step::default());
-        let _recording = Recording(self);
-        require!("replay", outer.is_none(), "a step is already being recorded");
-        step().map(|()| self.lock().take().unwrap_or_default())
-    }
-}
+pub struct Step(pub(super) Vec<Op>);
 
 impl Cpu {
     /// Runs an op, unless a step is being recorded.
@@ -52,7 +23,7 @@ impl Cpu {
 
     /// The same, for an op whose tasks read `matrix` in order.
     pub(super) fn issue_reading(&self, matrix: Range<usize>, op: impl Fn(&Cpu) + Send + Sync + 'static) -> Result<()> {
-        if let Some(Step(ops)) = &mut *self.recorder.lock() {
+        if let Some(ops) = &mut *self.recorder.recorded() {
             let matrix = Some(matrix).filter(|matrix| is_worth_reading_ahead(matrix, self.pool.threads()));
             ops.push(Op { run: Box::new(op), matrix });
             return Ok(());

@@ -10,7 +10,7 @@ use std::{
     panic::{AssertUnwindSafe, catch_unwind, resume_unwind},
     ptr,
     sync::{
-        Arc, Condvar, Mutex, MutexGuard, PoisonError,
+        Arc, Condvar, Mutex,
         atomic::{AtomicUsize, Ordering::*, fence},
     },
     thread,
@@ -21,6 +21,7 @@ use super::{
     read_ahead::{Coming, Reader},
     simd::prefetch_bytes,
 };
+use crate::lock::lock;
 
 /// How long a thread polls before it starts to offer its core to others, and before it sleeps.
 const SPIN: Duration = Duration::from_micros(50);
@@ -42,10 +43,6 @@ struct Seat {
     sleepers: AtomicUsize,
     bed: Mutex<()>,
     changed: Condvar,
-}
-
-fn lock(mutex: &Mutex<()>) -> MutexGuard<'_, ()> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 /// Puts `seats` in a state, and wakes whoever sleeps on them.

@@ -8,7 +8,7 @@ use std::{
 };
 
 use super::{Cuda, driver::Grid, jit};
-use crate::{DType, Result, error::require, view::RawView};
+use crate::{DType, Result, error::require, lock::lock, view::RawView};
 
 /// The value of a compile-time constant.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -166,7 +166,7 @@ impl Cuda {
         require!(name, blocks <= most, "the call needs {blocks} blocks, and the limit is {most}");
         constants.push(("ARGS_BYTES", size_of::<A>().into()));
         let (kernel, device) = (Kernel { name, constants }, &self.device);
-        let mut functions = self.functions.lock().unwrap_or_else(|poisoned| poisoned.into_inner());
+        let mut functions = lock(&self.functions);
         let function = match functions.entry(kernel) {
             Entry::Occupied(known) => known.into_mut(),
             Entry::Vacant(new) => {

@@ -6,10 +6,10 @@ use super::{
     Wgpu,
     gpu::Gpu,
     kernel::Kernel,
-    lock, shader,
+    shader,
     tensor::{Access, WIDEST},
 };
-use crate::{Error, Result, error::require, view::RawView};
+use crate::{Error, Result, error::require, lock::lock, view::RawView};
 
 #[derive(Clone)]
 pub(super) struct Pipeline {
@@ -78,7 +78,7 @@ impl Wgpu {
     /// Submits an op's kernels, or adds them to the step that is being recorded. If one is refused, none runs.
     pub(super) fn launch(&self, kernels: impl IntoIterator<Item = Kernel>) -> Result<()> {
         let launches = kernels.into_iter().map(|kernel| self.prepare(kernel)).collect::<Result<Vec<_>>>()?;
-        if let Some(recorded) = &mut *lock(&self.recorded) {
+        if let Some(recorded) = &mut *self.recorder.recorded() {
             recorded.extend(launches);
             return Ok(());
         }
@@ -86,18 +86,7 @@ impl Wgpu {
     }
 
     pub(super) fn record(&self, step: impl FnOnce() -> Result<()>) -> Result<Step> {
-        /// Ends the recording even if the step panics.
-        struct Recording<'a>(&'a Wgpu);
-        impl Drop for Recording<'_> {
-            fn drop(&mut self) {
-                *lock(&self.0.recorded) = None;
-            }
-        }
-        let outer = lock(&self.recorded).replace(Vec::new());
-        let _recording = Recording(self);
-        require!("replay", outer.is_none(), "a step is already being recorded");
-        step()?;
-        let launches = lock(&self.recorded).take().unwrap_or_default();
+        let launches = self.recorder.record(step)?;
         self.gpu.checked(|| self.bind(launches))
     }
 

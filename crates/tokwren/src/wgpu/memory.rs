@@ -10,8 +10,8 @@ use std::{
 
 use wgpu::BufferUsages;
 
-use super::{Wgpu, device::Device, kernel::Kernel, lock};
-use crate::{DType, Error, Result, view::RawView};
+use super::{Wgpu, device::Device, kernel::Kernel};
+use crate::{DType, Error, Result, lock::lock, view::RawView};
 
 /// The most that one transfer stages on the host.
 pub(super) const STAGED_BYTES: usize = 16 << 20;

@@ -20,10 +20,7 @@ mod tensor;
 mod top_k;
 mod weights;
 
-use std::{
-    collections::HashMap,
-    sync::{Mutex, MutexGuard, PoisonError},
-};
+use std::{collections::HashMap, sync::Mutex};
 
 use self::{
     device::Device,
@@ -40,6 +37,7 @@ use crate::{
     error::require,
     mxfp4::Tensors,
     ops::plans::*,
+    recorder::Recorder,
     view::RawView,
     workspace::Scratch,
 };
@@ -57,8 +55,7 @@ pub struct Wgpu {
     baton: wgpu::Buffer,
     /// By the kernel's name and declarations.
     pipelines: Mutex<HashMap<(&'static str, String), Pipeline>>,
-    /// The launches so far, while a step is being recorded.
-    recorded: Mutex<Option<Vec<Launch>>>,
+    recorder: Recorder<Launch>,
 }
 
 impl Wgpu {
@@ -102,14 +99,9 @@ impl Wgpu {
             buffers: Buffers::default(),
             baton,
             pipelines: Mutex::default(),
-            recorded: Mutex::default(),
+            recorder: Recorder::default(),
         })
     }
-}
-
-/// No lock here guards anything that a panic could leave half changed.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
 impl Backend for Wgpu {
