@@ -6,9 +6,9 @@ mod load;
 
 use tokwren::Backend;
 
-use self::drafter::Drafter;
+use self::{drafter::Drafter, load::Stored};
 use crate::{
-    Checkpoint, Error, Options, Request, RequestId, Result, Score, Token,
+    Checkpoint, Draft, Error, Options, Request, RequestId, Result, Score, Token,
     architecture::Architecture,
     error::require,
     layers::{Launched, Runner},
@@ -42,7 +42,11 @@ impl<'b, B: Backend> Engine<'b, B> {
     ///
     /// The engine borrows the back end exclusively, because it records steps on it.
     pub fn load(backend: &'b mut B, checkpoint: &Checkpoint, options: &Options) -> Result<Self> {
-        Self::new(backend, checkpoint.architecture(), checkpoint.source(), options)
+        let small = match &options.draft {
+            Some(Draft::Model(small)) => Some(Stored::of(small)),
+            Some(Draft::Ngram) | None => None,
+        };
+        Self::new(backend, Stored::of(checkpoint), small, options)
     }
 
     /// What a user may want to know of loading, a sentence each: weights that take more memory than in the file, or

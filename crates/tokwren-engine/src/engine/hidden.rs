@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use tokwren::{Backend, Buffer};
 
-use super::{Engine, drafter::Source};
+use super::{Engine, drafter::Source, load::Stored};
 use crate::{
     Options, Rehearse, Request, Result,
     checkpoint::random::{self, RandomModel},
@@ -15,14 +15,28 @@ fn bytes<B: Backend>(buffer: &Buffer<B>) -> usize {
     buffer.view().shape().iter().product::<usize>() * buffer.view().dtype().size()
 }
 
+fn stored(model: &RandomModel) -> Stored<'_> {
+    Stored { architecture: &model.architecture, weights: model }
+}
+
 #[doc(hidden)]
 impl<'b, B: Backend> Engine<'b, B> {
     /// An engine with random weights and a random cache.
     pub fn random(backend: &'b mut B, model: &RandomModel, options: &Options) -> Result<Self> {
+        Self::random_with_drafter(backend, model, None, options)
+    }
+
+    /// The same, with a model that makes the drafts if the options ask for any.
+    pub fn random_with_drafter(
+        backend: &'b mut B,
+        model: &RandomModel,
+        drafter: Option<&RandomModel>,
+        options: &Options,
+    ) -> Result<Self> {
         let backend = &*backend;
         // A benchmark takes few shapes, and nothing may compile beside it.
         let options = Options { rehearse: Rehearse::Nothing, ..options.clone() };
-        let mut engine = Self::new(backend, &model.architecture, model, &options)?;
+        let mut engine = Self::new(backend, stored(model), drafter.map(stored), &options)?;
         let noise = random::cache_bytes(engine.runner.caches().map(|cache| bytes(cache)).max().unwrap_or(0))?;
         for cache in engine.runner.caches() {
             backend.write(&noise.as_ref()[..bytes(cache)], cache.view_mut())?;

@@ -9,7 +9,7 @@ use super::{
     drafter::{Drafter, SmallModel, Source},
 };
 use crate::{
-    Draft, Error, Options, Rehearse, Result,
+    Checkpoint, Error, Options, Rehearse, Result,
     architecture::Architecture,
     checkpoint,
     layers::{Loader, Runner},
@@ -24,6 +24,19 @@ const HOST_MEMORY_SHARE: f64 = 0.5;
 /// Only a toy's cache would grow past this, and each page costs the host some memory too.
 const MOST_FILLED_TOKENS: usize = 1 << 22;
 
+/// A checkpoint, or random weights.
+#[derive(Clone, Copy)]
+pub(super) struct Stored<'a> {
+    pub architecture: &'a Architecture,
+    pub weights: &'a dyn checkpoint::Source,
+}
+
+impl<'a> Stored<'a> {
+    pub fn of(checkpoint: &'a Checkpoint) -> Self {
+        Self { architecture: checkpoint.architecture(), weights: checkpoint.source() }
+    }
+}
+
 /// A model that has not been loaded yet.
 struct Unloaded<'a, B: Backend> {
     architecture: &'a Architecture,
@@ -32,7 +45,8 @@ struct Unloaded<'a, B: Backend> {
 }
 
 impl<'a, B: Backend> Unloaded<'a, B> {
-    fn new(architecture: &'a Architecture, loader: Loader<'a, B>) -> Self {
+    fn new(backend: &'a B, Stored { architecture, weights }: Stored<'a>, options: &Options) -> Self {
+        let loader = Loader::new(backend, architecture, weights, options.quantize);
         Self { architecture, weight_bytes: loader.bytes(), loader }
     }
 
@@ -106,20 +120,11 @@ impl<B: Backend> Models<'_, B> {
 }
 
 impl<'b, B: Backend> Engine<'b, B> {
-    pub(super) fn new(
-        backend: &'b B,
-        architecture: &Architecture,
-        weights: &dyn checkpoint::Source,
-        options: &Options,
-    ) -> Result<Self> {
-        let unloaded = |architecture, source| {
-            Unloaded::new(architecture, Loader::new(backend, architecture, source, options.quantize))
-        };
-        let small = match &options.draft {
-            Some(Draft::Model(small)) => Some(unloaded(small.architecture(), small.source())),
-            Some(Draft::Ngram) | None => None,
-        };
-        let models = Models { backend, main: unloaded(architecture, weights), small };
+    /// `small` drafts for `main`, whatever kind of drafts the options ask for.
+    pub(super) fn new(backend: &'b B, main: Stored, small: Option<Stored>, options: &Options) -> Result<Self> {
+        let architecture = main.architecture;
+        let small = small.map(|small| Unloaded::new(backend, small, options));
+        let models = Models { backend, main: Unloaded::new(backend, main, options), small };
         let options = models.fitted(options)?;
         let sizes = models.sizes(&options)?;
         let runner = Runner::load(backend, &models.main.loader, architecture, &sizes, options.rehearse)?;

@@ -52,6 +52,8 @@ pub struct StepCase {
     /// The drafted tokens that it checks for each. They are random, so hardly any is accepted.
     #[serde(default)]
     drafts: usize,
+    /// A model that makes the drafts, within the step's time.
+    drafter: Option<String>,
 }
 
 impl StepCase {
@@ -78,8 +80,13 @@ impl StepCase {
             options.draft_tokens = self.drafts;
         }
 
-        let mut engine = Engine::random(backend, model, &options)?;
-        engine.draft_at_random();
+        let drafter = self.drafter.as_ref().map(|name| random_model(name, &self.format, self.layers)).transpose()?;
+        let mut engine = Engine::random_with_drafter(backend, model, drafter.as_ref(), &options)?;
+        if drafter.is_some() {
+            engine.always_draft();
+        } else {
+            engine.draft_at_random();
+        }
         let rng = &mut data_rng();
         for _ in 0..self.batch {
             engine.submit_cached(request(rng, self.context, max_tokens))?;
@@ -102,6 +109,7 @@ impl StepCase {
 
 impl<B: Backend> Benchmark<B> for StepCase {
     fn validate(&self) -> Result<()> {
+        ensure!(self.drafts > 0 || self.drafter.is_none(), "a drafter needs drafts");
         plausible(&[("batch", self.batch), ("context", self.context), ("drafts", self.drafts.max(1))])
     }
 
