@@ -14,7 +14,7 @@ from functools import partial
 from itertools import chain, cycle, islice
 
 from draft_tasks import TASKS
-from http_client import Json, metrics, serving, stream
+from http_client import Json, chat, metrics, serving, stream
 
 
 @dataclass
@@ -25,11 +25,13 @@ class Side:
     texts: list[str] = field(default_factory=list)
 
     def run(self, requests: list[Json]) -> None:
-        started = time.perf_counter()
-        with ThreadPoolExecutor(len(requests)) as pool:
-            answers = list(pool.map(partial(stream, self.url), requests))
-        if len(answers) == 1:
+        if len(requests) == 1:
+            answers = [stream(self.url, requests[0])]
             started = answers[0].arrivals[0]
+        else:
+            started = time.perf_counter()
+            with ThreadPoolExecutor(len(requests)) as pool:
+                answers = list(pool.map(partial(chat, self.url), requests))
         self.seconds += max(answer.arrivals[-1] for answer in answers) - started
         self.tokens += sum(answer.tokens - 1 for answer in answers)
         self.texts += [answer.text for answer in answers]

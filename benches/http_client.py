@@ -36,12 +36,28 @@ def post(url: str, path: str, body: bytes) -> http.client.HTTPConnection:
     return connection
 
 
+def path_of(request: Json) -> str:
+    return "/v1/chat/completions" if "messages" in request else "/v1/completions"
+
+
+def chat(url: str, request: Json) -> Answer:
+    """The whole answer at once, which costs the client far less than a stream."""
+    sent = time.perf_counter()
+    with contextlib.closing(post(url, path_of(request), json.dumps(request).encode())) as connection:
+        response = connection.getresponse()
+        if response.status != 200:
+            raise Refused(response.status, response.read())
+        body = json.load(response)
+    [choice] = body["choices"]
+    tokens = body["usage"]["completion_tokens"]
+    return Answer(sent, choice["message"]["content"], tokens, choice["finish_reason"], [time.perf_counter()])
+
+
 def stream(url: str, request: Json, pause: float = 0) -> Answer:
     """A chat if the request has messages. `pause` is slept after each chunk."""
-    path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
     body = json.dumps(request | {"stream": True, "stream_options": {"include_usage": True}})
     answer = Answer(time.perf_counter())
-    with contextlib.closing(post(url, path, body.encode())) as connection:
+    with contextlib.closing(post(url, path_of(request), body.encode())) as connection:
         response = connection.getresponse()
         if response.status != 200:
             raise Refused(response.status, response.read())

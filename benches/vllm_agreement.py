@@ -13,6 +13,7 @@ import json
 import random
 import sys
 import tempfile
+from concurrent.futures import ThreadPoolExecutor
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import partial
@@ -21,7 +22,7 @@ from typing import Any
 
 import torch
 import transformers as hf
-from benches.vllm_engines import plugin_options, with_engine
+from benches.vllm_engines import memory_options, plugin_options, with_engine
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
@@ -32,6 +33,7 @@ NEW_TOKENS = 48
 # Shorter than the longest prompt, which is then read in chunks beside the others' decoding.
 STEP_TOKENS = 256
 BOUND = 1.5
+CACHE_GIB = 0.25
 SMALL_GPT_OSS = {
     "vocab_size": 512,
     "hidden_size": 128,
@@ -126,13 +128,19 @@ def compare(model: str, exact: Any) -> bool:
         parameter.data = parameter.data.bfloat16()
     work = partial(answer, prompts=random_prompts(exact.config.vocab_size))
     shared = {"dtype": "bfloat16", "max_model_len": 512, "max_num_seqs": 8, "max_num_batched_tokens": STEP_TOKENS}
+    shared |= memory_options(CACHE_GIB)
+
+    # Starting takes most of an engine's time, so they run side by side.
+    engines = {}
+    with ThreadPoolExecutor() as pool:
+        for plugin, graphs in itertools.product([False, True], repeat=2):
+            options = shared | (plugin_options(model) if plugin else {})
+            engines[plugin, graphs] = pool.submit(with_engine, work, model, enforce_eager=not graphs, **options)
 
     rows = ["| Plugin | Graphs | Tokens | vLLM | transformers' bf16 | Ratio |", "|---|---|---|--:|--:|--:|"]
     agrees = True
-    for plugin, graphs in itertools.product([False, True], repeat=2):
-        options = plugin_options(model) if plugin else {}
-        answers = with_engine(work, model, enforce_eager=not graphs, **shared, **options)
-        for part, (ours, theirs) in distances(answers, exact, rounded).items():
+    for (plugin, graphs), engine in engines.items():
+        for part, (ours, theirs) in distances(engine.result(), exact, rounded).items():
             rows.append(f"| {plugin} | {graphs} | {part} | {ours:.4f} | {theirs:.4f} | {ours / theirs:.2f}× |")
             if plugin and not ours <= BOUND * theirs:
                 agrees = False

@@ -1,4 +1,4 @@
-"""vLLM's engine with the plugin and without, each in a process of its own, so that it has the whole GPU."""
+"""vLLM's engine with the plugin and without, each in a process of its own."""
 
 import multiprocessing
 import os
@@ -16,6 +16,11 @@ ENVIRONMENT = {
     "VLLM_NO_USAGE_STATS": "1",
     "VLLM_USE_FLASHINFER_SAMPLER": "0",
 }
+
+
+def memory_options(cache_gib: float) -> dict[str, Any]:
+    """A cache of a fixed size, so that engines can share a GPU. vLLM then uses the share only to check what is free."""
+    return {"kv_cache_memory_bytes": int(cache_gib * 2**30), "gpu_memory_utilization": 0.02}
 
 
 def plugin_options(model: str) -> dict[str, Any]:

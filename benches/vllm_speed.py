@@ -15,13 +15,14 @@ from collections.abc import Callable
 from functools import partial
 from typing import Any
 
-from benches.vllm_engines import plugin_options, with_engine
+from benches.vllm_engines import memory_options, plugin_options, with_engine
 
 BATCHES = [1, 32]
 CONTEXT = 1024
 STEPS = 256
 PROMPT = 8192
 RUNS = 5
+CACHE_GIB = 4
 # The most that vLLM allows. A random checkpoint's head favours a few tokens, and equal tokens share their experts.
 TEMPERATURE = 2.0
 
@@ -85,6 +86,7 @@ def main() -> None:
         "max_num_seqs": max(BATCHES),
         "enable_prefix_caching": False,
         "compilation_config": {"cudagraph_capture_sizes": BATCHES},
+        **memory_options(CACHE_GIB),
     }
     theirs = with_engine(measure, model, **options)
     ours = with_engine(measure, model, **options, **plugin_options(model))
