@@ -36,7 +36,8 @@ BOUND = 1.5
 CACHE_GIB = 0.25
 SMALL_GPT_OSS = {
     "vocab_size": 512,
-    "hidden_size": 128,
+    # vLLM's own expert kernel does not compile for less on an H100.
+    "hidden_size": 256,
     "intermediate_size": 320,
     "num_hidden_layers": 2,
     "num_attention_heads": 8,
