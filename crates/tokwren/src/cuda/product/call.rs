@@ -61,6 +61,17 @@ twin! {
 }
 
 twin! {
+    /// `Onward` of `call.cuh`.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Onward {
+        pub weights: usize,
+        pub apart: usize,
+        pub run_bytes: u32,
+        pub runs: u32,
+    }
+}
+
+twin! {
     /// `Args` of `call.cuh`.
     pub struct Args {
         weights: Tensor<2>,
@@ -81,6 +92,7 @@ twin! {
         scale: f32,
         swiglu: SwiGlu,
         soft_cap: f32,
+        pub onward: Onward,
         splits: Splits,
         tour: Tour,
     }
@@ -112,6 +124,7 @@ impl Args {
             scale: plan.scale,
             swiglu: SwiGlu::of(plan.swiglu),
             soft_cap: plan.soft_cap.unwrap_or_default(),
+            onward: Onward::default(),
             splits: Splits { partials: 0, arrivals: 0 },
             tour: Tour::default(),
         }
