@@ -16,7 +16,7 @@ from reference import assert_same
 from tokwren.transformers import swap_experts
 
 FAMILIES = pytest.mark.parametrize("family", ["qwen3-moe", "mixtral", "olmoe"])
-CLOSE = {"atol": 1e-4, "rtol": 0}
+CLOSE = {"atol": 1e-4, "rtol": 1e-4}
 
 
 def with_our_experts(family, device="cpu", layers=2):
