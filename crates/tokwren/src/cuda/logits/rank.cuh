@@ -56,28 +56,43 @@ INLINE Ranked take_best(u32 (&orders)[OWN]) {
   return {best, id};
 }
 
-// Lane i of the first k gets the i-th choice of a row of up to 32 * OWN logits.
-template <int OWN, class T>
-INLINE Choice warp_top_k(const T* row, int columns, int k, float inverse_temperature, bool renormalize) {
+// The best k of a row of up to 32 * OWN logits, which a warp holds. Lane i of the first k has the i-th.
+template <int OWN>
+struct WarpBest {
   float logits[OWN];
-  UNROLL for (int i = 0; i < OWN; i++) logits[i] = own_id(i) < columns ? widen(row[own_id(i)]) : -INFINITY;
-  u32 orders[OWN];
-  UNROLL for (int i = 0; i < OWN; i++) orders[i] = own_id(i) < columns ? order_of(logits[i]) : 0;
-
   u32 first_order;
   Ranked chosen = {};
-  for (int place = 0; place < k; place++) {
-    Ranked best = take_best(orders);
-    if (place == 0) first_order = best.order;
-    if (place == lane()) chosen = best;
+  int k;
+
+  template <class T>
+  INLINE WarpBest(const T* row, int columns, int k) : k(k) {
+    UNROLL for (int i = 0; i < OWN; i++) logits[i] = own_id(i) < columns ? widen(row[own_id(i)]) : -INFINITY;
+    u32 orders[OWN];
+    UNROLL for (int i = 0; i < OWN; i++) orders[i] = own_id(i) < columns ? order_of(logits[i]) : 0;
+    for (int place = 0; place < k; place++) {
+      Ranked best = take_best(orders);
+      if (place == 0) first_order = best.order;
+      if (place == lane()) chosen = best;
+    }
   }
 
-  float most = fmaxf(logit_of(first_order), LOWEST);
-  auto weight = [&](float logit) { return fast_exp((logit - most) * inverse_temperature); };
-  float all = 0;
-  UNROLL for (float logit : logits) all += weight(logit);
-  float own = lane() < k ? weight(logit_of(chosen.order)) : 0;
-  // A NaN anywhere in the row spoils the sum, even if it was not chosen.
-  float sum = warp_sum(renormalize && !isnan(all) ? own : all);
-  return {int(chosen.id), sum == 0 ? 0 : own / sum};
+  INLINE int id() const { return chosen.id; }
+
+  // The whole warp calls this.
+  INLINE float probability(float inverse_temperature, bool renormalize) const {
+    float most = fmaxf(logit_of(first_order), LOWEST);
+    auto weight = [&](float logit) { return fast_exp((logit - most) * inverse_temperature); };
+    float all = 0;
+    UNROLL for (float logit : logits) all += weight(logit);
+    float own = lane() < k ? weight(logit_of(chosen.order)) : 0;
+    // A NaN anywhere in the row spoils the sum, even if it was not chosen.
+    float sum = warp_sum(renormalize && !isnan(all) ? own : all);
+    return sum == 0 ? 0 : own / sum;
+  }
+};
+
+template <int OWN, class T>
+INLINE Choice warp_top_k(const T* row, int columns, int k, float inverse_temperature, bool renormalize) {
+  WarpBest<OWN> best(row, columns, k);
+  return {best.id(), best.probability(inverse_temperature, renormalize)};
 }

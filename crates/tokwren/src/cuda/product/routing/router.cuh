@@ -41,17 +41,18 @@ struct Router {
   Tensor<const Logit> logits;  // [tokens]
   const float* bias;           // [experts], and optional
 
-  // Lane i of the first `top_k` gets the token's i-th expert, and its weight. The whole warp calls this.
-  INLINE Choice route(int token, int experts, int top_k) const {
+  // Lane i of the first `top_k` gets the token's i-th expert, and its weight if it `weighs`. The whole warp calls this.
+  INLINE Choice route(int token, int experts, int top_k, bool weighs = true) const {
     if constexpr (SIGMOID) {
-      return by_sigmoid(logits.at(token), experts, top_k);
+      return by_sigmoid(logits.at(token), experts, top_k, weighs);
     } else {
       constexpr float INVERSE_TEMPERATURE = 1;
-      return warp_top_k<LANE_EXPERTS>(logits.at(token), experts, top_k, INVERSE_TEMPERATURE, RENORMALIZE);
+      WarpBest<LANE_EXPERTS> best(logits.at(token), experts, top_k);
+      return {best.id(), weighs ? best.probability(INVERSE_TEMPERATURE, RENORMALIZE) : 0};
     }
   }
 
-  INLINE Choice by_sigmoid(const Logit* row, int experts, int top_k) const {
+  INLINE Choice by_sigmoid(const Logit* row, int experts, int top_k, bool weighs) const {
     constexpr float SUM_EPSILON = 1e-20f;
     OwnOrders orders;
     UNROLL for (int i = 0; i < LANE_EXPERTS; i++) {
@@ -66,6 +67,7 @@ struct Router {
       int best = take_best(orders).id;
       if (place == lane()) chosen = best;
     }
+    if (!weighs) return {chosen, 0};
     float weight = lane() < top_k ? sigmoid(widen(row[chosen])) : 0;
     if constexpr (RENORMALIZE) weight /= warp_sum(weight) + SUM_EPSILON;
     return {chosen, weight};
