@@ -3,7 +3,7 @@
     python3 benches/drafts.py HuggingFaceTB/SmolLM2-360M-Instruct --draft ngram -- --backend cpu --threads 2
 
 Two servers take turns at each prompt, so that a machine's drift falls on both. Speed is that of the tokens after the
-first. With --streams, that many prompts of all the tasks run at once, and speed is that of the whole.
+first. With --streams, that many clients each send one prompt after another, and speed is that of the whole.
 """
 
 import argparse
@@ -16,6 +16,9 @@ from itertools import chain, cycle, islice
 from draft_tasks import TASKS
 from http_client import Json, chat, metrics, serving, stream
 
+# In a round. The last ones leave streams idle.
+PROMPTS_PER_STREAM = 4
+
 
 @dataclass
 class Side:
@@ -24,13 +27,13 @@ class Side:
     seconds: float = 0
     texts: list[str] = field(default_factory=list)
 
-    def run(self, requests: list[Json]) -> None:
+    def run(self, requests: list[Json], streams: int) -> None:
         if len(requests) == 1:
             answers = [stream(self.url, requests[0])]
             started = answers[0].arrivals[0]
         else:
             started = time.perf_counter()
-            with ThreadPoolExecutor(len(requests)) as pool:
+            with ThreadPoolExecutor(streams) as pool:
                 answers = list(pool.map(partial(chat, self.url), requests))
         self.seconds += max(answer.arrivals[-1] for answer in answers) - started
         self.tokens += sum(answer.tokens - 1 for answer in answers)
@@ -46,7 +49,7 @@ def compare(name: str, batches: list[list[str]], urls: list[str], options: argpa
         for seed, prompt in enumerate(batch):
             requests.append({"messages": [{"role": "user", "content": prompt}], "seed": index + seed} | settings)
         for side in sides if index % 2 == 0 else reversed(sides):
-            side.run(requests)
+            side.run(requests, options.streams)
 
     after = metrics(drafted.url)
     checked, accepted = (
@@ -82,7 +85,10 @@ def main() -> None:
         for url in (plain, drafted):
             stream(url, {"prompt": "To touch the weights and compile the kernels:", "max_tokens": 8})
         if options.streams > 1:
-            prompts = list(islice(cycle(chain(*(TASKS[task] for task in options.tasks))), options.streams))
+            all_prompts = cycle(chain(*(TASKS[task] for task in options.tasks)))
+            prompts = list(islice(all_prompts, options.streams * PROMPTS_PER_STREAM))
+            # Each size of batch is recorded at its first step.
+            compare("warm", [prompts], [plain, drafted], options)
             compare("mixed", [prompts] * options.rounds, [plain, drafted], options)
         else:
             for task in options.tasks:

@@ -4,6 +4,8 @@ mod drafter;
 mod hidden;
 mod load;
 
+use std::time::Duration;
+
 use tokwren::Backend;
 
 use self::{drafter::Drafter, load::Stored};
@@ -134,6 +136,7 @@ impl<'b, B: Backend> Engine<'b, B> {
     }
 
     fn run_and_commit(&mut self) -> Result<()> {
+        let host_time = self.runner.since_last_finish();
         let launched = match self.ahead.take() {
             Some(ahead) if self.scheduler.awaits(&ahead.step) => ahead,
             _ => self.launch_with_drafts()?,
@@ -147,7 +150,10 @@ impl<'b, B: Backend> Engine<'b, B> {
         let outcomes = self.runner.finish(&launched)?;
         self.scheduler.commit(&launched.step, outcomes, &mut self.output);
         if let (Some(drafter), Some(time)) = (&mut self.drafter, self.runner.last_routine_time) {
-            drafter.observe(&launched.step, time);
+            // Without drafts the device would have worked meanwhile. A longer wait than a step is the caller's own.
+            let has_lost_time = self.runs_ahead && launched.step.drafts() > 0;
+            let lost_time = if has_lost_time { host_time.min(time) } else { Duration::ZERO };
+            drafter.observe(&launched.step, time + lost_time);
         }
         Ok(())
     }

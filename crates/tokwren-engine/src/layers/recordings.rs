@@ -10,6 +10,10 @@ use super::inputs::Shape;
 /// once it has come this often, and only so many are.
 const VISITS_BEFORE_RECORDING: usize = 2;
 const MOST_DRAFTED_SHAPES: usize = 512;
+/// A larger batch's shape is less likely to come again, so it needs one more visit for each so many rows.
+const ROWS_PER_VISIT: usize = 8;
+/// The first shapes may have kernels to compile. A large batch has a new one at nearly every step, and is timed anyway.
+const UNTIMED_SHAPES: usize = 16;
 
 pub(super) struct Recordings<B: Backend> {
     recorded: HashMap<Shape, Recording<B>>,
@@ -20,7 +24,7 @@ pub(super) struct Recordings<B: Backend> {
 /// How to run a step.
 pub(super) struct Way<'a, B: Backend> {
     pub recording: Option<&'a mut Recording<B>>,
-    /// It has been run this way before, so its time says what the next will take.
+    /// It needs nothing prepared, so its time says what the next will take.
     pub is_routine: bool,
 }
 
@@ -39,10 +43,11 @@ impl<B: Backend> Recordings<B> {
                 self.recorded.retain(|shape, _| shape.draws == shape.rows);
                 self.visits.clear();
             }
+            let is_warm = self.visits.len() >= UNTIMED_SHAPES;
             let visits = self.visits.entry(shape).or_default();
             *visits += 1;
-            if *visits <= VISITS_BEFORE_RECORDING {
-                return Way { recording: None, is_routine: *visits > 1 };
+            if *visits <= VISITS_BEFORE_RECORDING + shape.rows / ROWS_PER_VISIT {
+                return Way { recording: None, is_routine: is_warm || *visits > 1 };
             }
         }
         let is_routine = self.recorded.contains_key(&shape);

@@ -97,6 +97,10 @@ impl<'b, B: Backend> Runner<'b, B> {
         self.downloads[0].is_asynchronous()
     }
 
+    pub fn since_last_finish(&self) -> Duration {
+        self.last_finish.elapsed()
+    }
+
     /// Starts to feed each row's tokens, and unless the step is steered, to draw.
     pub fn launch(&mut self, step: Step) -> Result<Launched> {
         let started = Instant::now();

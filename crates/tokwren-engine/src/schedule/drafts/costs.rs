@@ -5,7 +5,7 @@
 
 use std::{collections::HashMap, time::Duration};
 
-/// Drafting must promise this much, since it also keeps the host from running ahead.
+/// Drafting must promise this much, since the chances are only guesses.
 const LEAST_GAIN: f32 = 1.05;
 /// After this many steps with drafts one has none, so that the time of a plain step stays known.
 const MOST_STEPS_UNCHECKED: usize = 64;
