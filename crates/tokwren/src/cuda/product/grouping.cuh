@@ -37,10 +37,11 @@ struct Grouping {
   u32 listed_slots;
 
   INLINE void route_token(const Args& args) {
-    Choice choice = args.routes.router.route(0, args.experts, args.top_k);
+    bool records = args.routes.chosen_ids && blockIdx.x == 0 && own_warp() == 0;
+    Choice choice = args.routes.router.route(0, args.experts, args.top_k, records);
     count = args.top_k;
     own_expert = choice.id;
-    if (args.routes.chosen_ids && blockIdx.x == 0 && threadIdx.x < count) {
+    if (records && lane() < count) {
       args.routes.chosen_ids[lane()] = choice.id;
       args.routes.chosen_weights[lane()] = choice.probability;
     }

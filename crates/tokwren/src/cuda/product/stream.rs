@@ -48,7 +48,7 @@ impl Pipeline {
     /// can start beside the kernel before, and leaves room for the next.
     fn for_small_share(device: &Device, operands: Operands, row_tiles_in_all: usize) -> Option<Self> {
         const WARPS: usize = 8;
-        const MOST_KIB: usize = 72;
+        const MOST_KIB: usize = 90;
         let tiles = row_tiles_in_all.div_ceil(device.sms) * operands.column_tiles();
         let stages = tiles.div_ceil(WARPS).max(LEAST_STAGES);
         let kib = (stages * WARPS * operands.decoder.tile_bytes()).div_ceil(KIB);
