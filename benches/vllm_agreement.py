@@ -34,9 +34,10 @@ NEW_TOKENS = 48
 STEP_TOKENS = 256
 BOUND = 1.5
 CACHE_GIB = 0.25
+# On an H100, the Triton kernels that vLLM 0.24 prefers give NaN for the small model.
+OWN_OPTIONS = {"moe_backend": "marlin"}
 SMALL_GPT_OSS = {
     "vocab_size": 512,
-    # vLLM's own expert kernel does not compile for less on an H100.
     "hidden_size": 256,
     "intermediate_size": 320,
     "num_hidden_layers": 2,
@@ -135,7 +136,7 @@ def compare(model: str, exact: Any) -> bool:
     engines = {}
     with ThreadPoolExecutor() as pool:
         for plugin, graphs in itertools.product([False, True], repeat=2):
-            options = shared | (plugin_options(model) if plugin else {})
+            options = shared | (plugin_options(model) if plugin else OWN_OPTIONS)
             engines[plugin, graphs] = pool.submit(with_engine, work, model, enforce_eager=not graphs, **options)
 
     rows = ["| Plugin | Graphs | Tokens | vLLM | transformers' bf16 | Ratio |", "|---|---|---|--:|--:|--:|"]
