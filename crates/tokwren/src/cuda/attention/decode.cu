@@ -15,6 +15,7 @@
 // The calls go up the file: the kernel, run_share, run_unit, then attend_portion and finish. Read line.cuh first, for
 // Units, Walk and Portion. Args is in call.cuh, and decode.rs chooses the `launcher::` constants.
 #include "attention/partial.cuh"
+#include "primitives/prefetch.cuh"
 
 constexpr int WARPS = launcher::WARPS;
 constexpr int STAGES = launcher::STAGES;                // in a warp's ring, of one tile each
@@ -23,31 +24,49 @@ constexpr int MERGE_BATCH = launcher::MERGE_BATCH;      // the other blocks' par
 constexpr bool GUESS = launcher::GUESS;                 // the share is found before the inputs are ready
 constexpr int BLOCKS_PER_SM = launcher::BLOCKS_PER_SM;  // that must have room for their registers
 
+constexpr bool PREFETCH = launcher::PREFETCH;
+
 constexpr int THREADS = WARPS * WARP_LANES;
+constexpr int CLUSTER_WARPS = CLUSTER * WARPS;
 static_assert(WARP_BYTES >= PARTIAL_BYTES && WARP_BYTES >= STAGES * TILE_BYTES);
 
 INLINE char* memory_of_warp(int index) { return shared_memory + index * WARP_BYTES; }
 
-// A warp's turns at a portion's tiles: every WARPS-th from `first`, up to `end`.
+// A warp's turns at a portion's tiles: every CLUSTER_WARPS-th from `first`, up to `end`.
 struct Turns {
   char* ring;
   TileSource source;
   int first;
   int end;
 
-  INLINE int page_of_turn(const Args& args, int turn) const { return source.page(args, first + turn * WARPS); }
+  INLINE int page_of_turn(const Args& args, int turn) const { return source.page(args, first + turn * CLUSTER_WARPS); }
+
+  // Starts the ring's first tiles on their way to L2, if each half of a tile is one run of memory.
+  INLINE void prefetch_ring(const Args& args, const int (&pages)[STAGES]) const {
+    if constexpr (SLOTS_ADJACENT && !SMALL_PAGES && KEY_CHUNK == DIM && COPY_BYTES == VECTOR_BYTES) {
+      UNROLL for (int stage = 0; stage < STAGES; stage++) {
+        int tile = first + stage * CLUSTER_WARPS;
+        if (lane() > 0 || tile >= end || u32(pages[stage]) >= args.pages) continue;
+        int key = source.first_key() + tile * TILE_KEYS;
+        int slot = PAGE ? key & (PAGE - 1) : key;
+        int bytes = min(TILE_KEYS, source.keys.end - key) * DIM * sizeof(Cache);
+        prefetch_to_l2(args.k.at(pages[stage], source.kv_head, slot), bytes);
+        prefetch_to_l2(args.v.at(pages[stage], source.kv_head, slot), bytes);
+      }
+    }
+  }
 
   INLINE void fill_ring(const Args& args, const int (&pages)[STAGES]) {
-    UNROLL for (int stage = 0; stage < STAGES; stage++) copy(args, stage, first + stage * WARPS, pages[stage]);
+    UNROLL for (int stage = 0; stage < STAGES; stage++) copy(args, stage, first + stage * CLUSTER_WARPS, pages[stage]);
   }
 
   // Takes in each tile, and refills its stage with the tile STAGES turns ahead, whose `page` was read a turn earlier.
   // The ring must be full, and `page` starts as that of turn STAGES.
   INLINE void attend(const Args& args, WarpRows<ROWS>& rows, int page) {
     int stage = 0;
-    ROLLED for (int tile = first; tile < end; tile += WARPS) {
-      int ahead = tile + STAGES * WARPS;
-      int next_page = source.page(args, ahead + WARPS);
+    ROLLED for (int tile = first; tile < end; tile += CLUSTER_WARPS) {
+      int ahead = tile + STAGES * CLUSTER_WARPS;
+      int next_page = source.page(args, ahead + CLUSTER_WARPS);
       // This lane's copies of the oldest tile have landed, and after the barrier so have the other lanes'.
       await_copies<STAGES - 1>();
       __syncwarp();
@@ -68,16 +87,29 @@ struct Turns {
   }
 };
 
+INLINE void prefetch_gates(const Args& args, const Sequence& sequence, int kv_head, int first_row) {
+  constexpr int SECTOR_GATES = SECTOR_BYTES / sizeof(Gate);
+  constexpr int ROW_SECTORS = ceil_div(DIM, SECTOR_GATES);
+  ROLLED for (u32 i = threadIdx.x; i < ROWS * ROW_SECTORS; i += THREADS) {
+    u32 row = min(first_row + i / ROW_SECTORS, sequence.rows() - 1);
+    const Gate* gates = args.gates.at(sequence.first_token + row / RATIO, kv_head * RATIO + row % RATIO);
+    prefetch_line(gates + i % ROW_SECTORS * SECTOR_GATES);
+  }
+}
+
 // Each warp takes its turns, and leaves its partial where its ring was. It returns false if the walk was a wrong guess.
 INLINE bool attend_portion(const Args& args, Walk& walk, const Units& units, int kv_head, int first_row,
                            const Portion& portion) {
   Turns turns{.ring = memory_of_warp(warp()),
               .source = {units.sequence.index, kv_head, units.keys},
-              .first = portion.begin + warp(),
+              .first = portion.begin + warp() * CLUSTER + cluster_rank(),
               .end = portion.end};
   int pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = turns.page_of_turn(args, i);
-  if (walk.guessing) await_inputs();
+  if (walk.guessing) {
+    if constexpr (PREFETCH) turns.prefetch_ring(args, pages);
+    await_inputs();
+  }
 
   // Small loads go before the copies, or they would queue behind them: the pages and lengths that check a guess, the
   // queries (which WarpRows reads), and the sinks that writing the rows will need.
@@ -86,7 +118,8 @@ INLINE bool attend_portion(const Args& args, Walk& walk, const Units& units, int
   UNROLL for (int i = 0; i < STAGES; i++) true_pages[i] = walk.guessing ? turns.page_of_turn(args, i) : pages[i];
   if (walk.guessing) prefetch_lengths(args);
   WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
-  if (args.sinks) prefetch(args.sinks.at(kv_head * RATIO + lane() % RATIO));
+  if (args.sinks) prefetch_line(args.sinks.at(kv_head * RATIO + lane() % RATIO));
+  if constexpr (GATED) prefetch_gates(args, units.sequence, kv_head, first_row);
   turns.fill_ring(args, pages);
 
   if (walk.guessing) {
@@ -110,51 +143,72 @@ INLINE bool attend_portion(const Args& args, Walk& walk, const Units& units, int
 // count is zero again.
 INLINE bool arrives_last(u32* arrivals, int blocks) {
   __syncthreads();
-  u32 earlier = 0;
-  if (threadIdx.x == 0) {
-    // `inc` wraps to zero after `blocks - 1`.
-    asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;"
-                 : "=r"(earlier)
-                 : "l"(arrivals), "r"(blocks - 1)
-                 : "memory");
-  }
+  u32 earlier = threadIdx.x == 0 ? count_arrival(arrivals, blocks - 1) : 0;
   return __syncthreads_or(earlier == blocks - 1);
 }
 
-// Merges the warps' partials, and writes the unit's rows unless other blocks have yet to finish theirs.
+INLINE Partial& partial_of_warp(int index) { return *reinterpret_cast<Partial*>(memory_of_warp(index)); }
+
+// Only a block in a cluster of several has room for this, after its warps' memory.
+INLINE Partial& partial_of_block(int rank) { return in_block(rank, partial_of_warp(WARPS)); }
+
+// The blocks of a cluster take its rows in turn. Calls use(row, dimension) for every fourth dimension of this block's.
+template <class Use>
+INLINE void for_each_own_four(int rows, Use use) {
+  int own_rows = ceil_div(rows - cluster_rank() + CLUSTER, CLUSTER) - 1;
+  for_each_four<THREADS>(own_rows, [&](int own, int dimension) { use(own * CLUSTER + cluster_rank(), dimension); });
+}
+
+// Merges the cluster's partials, and writes the unit's rows unless other clusters have yet to finish theirs.
 INLINE void finish(const Args& args, const Sequence& sequence, int kv_head, int first_row, int rows,
                    const Portion& portion) {
-  auto of_warp = [](int index) -> Partial& { return *reinterpret_cast<Partial*>(memory_of_warp(index)); };
-  // Only the units at the ends of a share can be split. So a block has two partials in the workspace: the first for a
-  // unit that an earlier block started, and the second for one that it starts itself.
-  auto of_block = [&](int block) -> Partial& {
-    bool starts = block == portion.first_block;
-    return reinterpret_cast<Partial*>(args.merging.partials)[2 * block + (starts ? 1 : 0)];
+  // Only the units at the ends of a share can be split. So a cluster has two partials in the workspace: the first for a
+  // unit that an earlier cluster started, and the second for one that it starts itself.
+  auto of_cluster = [&](int cluster) -> Partial& {
+    bool starts = cluster == portion.first_cluster;
+    return reinterpret_cast<Partial*>(args.merging.partials)[2 * cluster + (starts ? 1 : 0)];
   };
   auto destination = [&](int row) { return Destination(args, sequence, kv_head, first_row + row); };
 
-  for_each_four<THREADS>(rows, [&](int row, int dimension) {
+  if constexpr (CLUSTER > 1) {
+    for_each_four<THREADS>(rows, [&](int row, int dimension) {
+      Four four;
+      four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
+      four.store(partial_of_warp(WARPS), row, dimension);
+    });
+    __syncwarp();
+    cluster_sync();
+  }
+  for_each_own_four(rows, [&](int row, int dimension) {
     Four four;
-    four.merge<WARPS>(row, dimension, WARPS, of_warp);
-    if (portion.blocks == 1) {
+    if constexpr (CLUSTER > 1) {
+      four.merge<CLUSTER>(row, dimension, CLUSTER, partial_of_block);
+    } else {
+      four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
+    }
+    if (portion.clusters == 1) {
       four.write(args, destination(row), dimension);
     } else {
-      four.store(of_block(blockIdx.x), row, dimension);
+      four.store(of_cluster(own_cluster()), row, dimension);
     }
   });
-  if (portion.blocks == 1) {
-    // The next unit's copies will overwrite the partials.
-    __syncthreads();
-    return;
+  // The partials must stay until they have been read.
+  __syncwarp();
+  cluster_arrive();
+  u32* arrivals = args.merging.arrivals + portion.first_cluster * CLUSTER + cluster_rank();
+  if (portion.clusters == 1) {
+    if constexpr (CLUSTER == 1) __syncthreads();
+  } else if (arrives_last(arrivals, portion.clusters)) {
+    for_each_own_four(rows, [&](int row, int dimension) {
+      Destination to = destination(row);
+      Four four;
+      four.merge<MERGE_BATCH>(row, dimension, portion.clusters,
+                              [&](int i) -> Partial& { return of_cluster(portion.first_cluster + i); });
+      four.write(args, to, dimension);
+    });
   }
-  if (!arrives_last(args.merging.arrivals + portion.first_block, portion.blocks)) return;
-  for_each_four<THREADS>(rows, [&](int row, int dimension) {
-    Destination to = destination(row);
-    Four four;
-    four.merge<MERGE_BATCH>(row, dimension, portion.blocks,
-                            [&](int i) -> Partial& { return of_block(portion.first_block + i); });
-    four.write(args, to, dimension);
-  });
+  __syncwarp();
+  cluster_wait();
 }
 
 // Does this block's portion of one of the current sequence's units, if it has one. It returns false on a wrong guess.
@@ -176,8 +230,8 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
 INLINE bool run_share(const Args& args, bool guessing) {
   if (args.sequences > WARP_LANES) prefetch_lengths(args);
   Walk walk{.total = Line::measure(args, 0).total, .guessing = guessing};
-  walk.share = ceil_div(walk.total, gridDim.x);
-  int begin = blockIdx.x * walk.share;
+  walk.share = ceil_div(walk.total, gridDim.x / CLUSTER);
+  int begin = own_cluster() * walk.share;
   int end = begin + walk.share;
   auto size_of = [&](int index) { return Units(args, index).size(); };
   // This also moves walk.place to where that sequence starts on the line.

@@ -138,6 +138,7 @@ pub struct Decode {
     warp_bytes: usize,
     blocks_per_sm: usize,
     blocks: usize,
+    cluster: usize,
     pub sharing: Sharing,
 }
 
@@ -156,10 +157,17 @@ impl Decode {
         let useful_splits = if shape.tiles() <= unsplit { 1 } else { useful_splits(shape, rows, warps) };
         let room = (device.sms * blocks_per_sm).min(most_blocks(device));
         let Spread { blocks, splits } = Spread::choose(device, units, room, useful_splits);
+        let cluster = if splits > 1 { device.tuned("decode.cluster", 1).min(device.largest_cluster) } else { 1 };
+        let (blocks, splits, unsplit) = if cluster > 1 {
+            let splits = device.tuned("decode.cluster_splits", 1);
+            (units * splits * cluster, splits, device.tuned("decode.unsplit", unsplit))
+        } else {
+            (blocks, splits, unsplit)
+        };
         // Starting a unit costs about half a filling of the rings. The units of one sequence need no such weighing.
         let unit_cost = if shape.sequences == 1 { 0 } else { device.tuned("decode.unit_cost", warps * stages / 2) };
         let sharing = Sharing { splits: splits as u32, unsplit: unsplit as u32, unit_cost: unit_cost as u32 };
-        Self { rows, warps, stages, partial_bytes, warp_bytes, blocks_per_sm, blocks, sharing }
+        Self { rows, warps, stages, partial_bytes, warp_bytes, blocks_per_sm, blocks, cluster, sharing }
     }
 
     pub fn launch(&self, device: &Device, plan: &AttentionPlan) -> Launch {
@@ -175,9 +183,14 @@ impl Decode {
             MERGE_BATCH: merge_batch,
             GUESS: device.dependent_launch && device.allows("decode.guess"),
             BLOCKS_PER_SM: self.blocks_per_sm,
+            CLUSTER: self.cluster,
+            PREFETCH: device.allows("decode.prefetch"),
         };
-        let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, self.warps * self.warp_bytes);
-        Launch { kernel: &KERNEL, constants, grid: Grid { shared_bytes, ..Grid::of_warps(self.blocks, self.warps) } }
+        let block_partial_bytes = if self.cluster > 1 { self.partial_bytes } else { 0 };
+        let shared_bytes = self.warps * self.warp_bytes + block_partial_bytes;
+        let shared_bytes = if device.allows("decode.fill") { device.shared_to_fit_only(self.blocks_per_sm, shared_bytes) } else { shared_bytes };
+        let grid = Grid { shared_bytes, cluster: self.cluster, ..Grid::of_warps(self.blocks, self.warps) };
+        Launch { kernel: &KERNEL, constants, grid }
     }
 }
 

@@ -1,6 +1,7 @@
 // Rotation, and the places of a KV cache, for the kernels that write one.
 #pragma once
 #include "primitives/common.cuh"
+#include "primitives/prefetch.cuh"
 
 using Cache = launcher::Cache;
 using CacheSlot = launcher::CacheSlot;          // i32 or u64
@@ -28,8 +29,8 @@ struct Heads {
 
   INLINE void prefetch_angles(u32 position, int pair) const {
     if (position >= table_positions) return;
-    prefetch(cos.at(position) + pair);
-    prefetch(sin.at(position) + pair);
+    prefetch_line(cos.at(position) + pair);
+    prefetch_line(sin.at(position) + pair);
   }
 
   INLINE float2 rotated(u32 position, int pair, float2 x) const {
@@ -62,8 +63,12 @@ struct CachePlace {
     scale = heads.scales[half] ? heads.scales[half](kv_head) : 1;
   }
 
-  INLINE void store(u32 dimension, float x) const {
+  INLINE void store(u32 dimension, float x) const { store(dimension, Vector<float, 1>{x}); }
+
+  // The vector must lie in one chunk, and be aligned there.
+  template <int N>
+  INLINE void store(u32 dimension, Vector<float, N> x) const {
     i64 offset = KEY_CHUNK ? dimension / KEY_CHUNK * chunk_stride + dimension % KEY_CHUNK : dimension;
-    if (start) start[offset] = narrow<Cache>(sizeof(Cache) == 1 ? x / scale : x);
+    if (start) Vector<Cache, N>::of([&](int i) { return sizeof(Cache) == 1 ? x[i] / scale : x[i]; }).store(start + offset);
   }
 };

@@ -73,11 +73,6 @@ impl Heads {
         }
         heads
     }
-
-    /// Of a token: its queries, keys and values.
-    pub fn count(&self) -> usize {
-        (self.q_heads + 2 * self.kv_heads) as usize
-    }
 }
 
 /// Adds the constants of `heads.cuh`. A product that writes no cache takes them too.

@@ -1,9 +1,12 @@
-// The line of work that the decode kernel's blocks share: all units end to end, each weighed by its tiles of keys. A
+// The line of work that the decode kernel's clusters share: all units end to end, each weighed by its tiles of keys. A
 // unit is some rows of one sequence and KV head.
 #pragma once
 #include "attention/tile.cuh"
+#include "primitives/cluster.cuh"
 
 constexpr int ROWS = launcher::ROWS;  // the most in a unit: 8 or 16
+
+INLINE int own_cluster() { return blockIdx.x / CLUSTER; }
 
 // A sequence's units, which are all alike.
 struct Units {
@@ -20,7 +23,7 @@ struct Units {
     }
     tiles = TileSource{.keys = keys}.tiles();
     weight = max(tiles + args.sharing.unit_cost, 1);
-    // Whole multiples of the splits make equal sequences divide exactly at the edges of blocks.
+    // Whole multiples of the splits make equal sequences divide exactly at the edges of clusters.
     if (args.sharing.splits > 1) weight = round_up(weight, args.sharing.splits);
   }
 
@@ -45,7 +48,7 @@ struct Line {
   }
 };
 
-// This block's share of the line, and how far along it is.
+// This cluster's share of the line, and how far along it is.
 struct Walk {
   int total;
   int share;
@@ -60,19 +63,19 @@ struct Walk {
   }
 };
 
-// This block's part of one unit.
+// This cluster's part of one unit.
 struct Portion {
   int begin;  // tiles
   int end;
-  int first_block;  // of those that share the unit
-  int blocks;
+  int first_cluster;  // of those that share the unit
+  int clusters;
 
-  // Whether there is one. A short unit goes whole to the block in whose share it starts.
+  // Whether there is one. A short unit goes whole to the cluster in whose share it starts.
   INLINE bool find(const Args& args, const Walk& walk, const Units& units, int unit) {
     int place = walk.place + unit * units.weight;
-    int offset = blockIdx.x * walk.share - place;
-    first_block = blockIdx.x;
-    blocks = 1;
+    int offset = own_cluster() * walk.share - place;
+    first_cluster = own_cluster();
+    clusters = 1;
     begin = max(offset, 0);
     end = min(offset + walk.share, units.tiles);
     if (units.tiles <= args.sharing.unsplit) {
@@ -81,9 +84,9 @@ struct Portion {
     } else if (begin >= end) {
       return false;
     } else if (begin > 0 || end < units.tiles) {
-      first_block = u32(place) / walk.share;
-      int last_block = u32(place + units.tiles - 1) / walk.share;
-      blocks = last_block - first_block + 1;
+      first_cluster = u32(place) / walk.share;
+      int last_cluster = u32(place + units.tiles - 1) / walk.share;
+      clusters = last_cluster - first_cluster + 1;
     }
     return true;
   }

@@ -3,11 +3,15 @@
 use super::heads::{self, Heads};
 use crate::{
     Result,
-    cuda::runtime::{Constants, Grid, Kernel, Launch, Runtime, Tensor, constants, twin},
+    cuda::runtime::{Constants, Grid, Kernel, Launch, Runtime, Tensor, VECTOR_BYTES, WARP_LANES, constants, twin},
+    layout::RawView,
     ops::plans::CacheWritePlan,
 };
 
 const KERNEL: Kernel = Kernel { name: "write_cache", file: "attention/write_cache.cu" };
+const THREADS: usize = 128;
+/// The most pairs of dimensions that a lane takes together.
+const WIDEST: usize = 8;
 
 twin! {
     struct Args {
@@ -17,12 +21,46 @@ twin! {
         query_gain: usize,
         key_gain: usize,
         heads: Heads,
-        dim: u32,
+        tokens: u32,
         query_epsilon: f32,
         key_epsilon: f32,
         value_gain: usize,
-        v_dim: u32,
         value_epsilon: f32,
+        query_blocks: u32,
+        key_blocks: u32,
+    }
+}
+
+/// The pairs that a lane takes together, as two vectors that every view must be aligned for.
+fn width(plan: &CacheWritePlan) -> usize {
+    let mut views = Vec::from_iter(plan.queries);
+    views.extend([plan.query_norm, plan.key_norm, plan.value_norm].into_iter().flatten().map(|norm| norm.gain));
+    if let Some(rotation) = plan.rotation {
+        views.extend([rotation.cos, rotation.sin]);
+    }
+    if let Some(store) = plan.store {
+        views.extend([store.new.keys, store.new.values, store.cache.keys.view, store.cache.values.view]);
+    }
+    let fits = |width: usize| {
+        let is_aligned = |view: &RawView| view.vector_width() >= width.min(VECTOR_BYTES / view.dtype.size());
+        let is_divided = |view: &RawView| view.shape().last().is_some_and(|length| length.is_multiple_of(width));
+        let has_whole_pieces = plan.dim.is_multiple_of(2 * width) && plan.v_dim.is_multiple_of(2 * width);
+        has_whole_pieces && views.iter().all(|view| is_aligned(view) && is_divided(view))
+    };
+    [WIDEST, WIDEST / 2, WIDEST / 4].into_iter().find(|&width| fits(width)).unwrap_or(1)
+}
+
+/// Those that take the heads of one kind.
+struct Teams {
+    /// In each.
+    lanes: usize,
+    blocks: usize,
+}
+
+impl Teams {
+    fn new(heads: usize, head_pieces: usize) -> Self {
+        let lanes = head_pieces.next_power_of_two().min(WARP_LANES);
+        Self { lanes, blocks: (heads * lanes).div_ceil(THREADS) }
     }
 }
 
@@ -32,6 +70,14 @@ pub unsafe fn run(runtime: &Runtime, plan: &CacheWritePlan) -> Result<()> {
     let query_gain = plan.query_norm.map(|norm| norm.gain);
     let key_gain = plan.key_norm.map(|norm| norm.gain);
     let value_gain = plan.value_norm.map(|norm| norm.gain);
+    let q_heads = plan.queries.map_or(0, |queries| queries.shape()[1]);
+    let kv_heads = k_new.map_or(0, |keys| keys.shape()[1]);
+    let rotated_pairs = plan.rotation.map_or(0, |rotation| rotation.cos.shape()[1]);
+    let query_pairs = if query_gain.is_some() { plan.dim / 2 } else { rotated_pairs };
+    let width = width(plan).min(runtime.device.tuned("write_cache.width", WIDEST));
+    let queries = Teams::new(plan.tokens * q_heads, query_pairs / width);
+    let keys = Teams::new(plan.tokens * kv_heads, plan.dim / 2 / width);
+    let values = Teams::new(plan.tokens * kv_heads, plan.v_dim / 2 / width);
     let args = Args {
         queries: plan.queries.into(),
         k_new: k_new.into(),
@@ -39,14 +85,15 @@ pub unsafe fn run(runtime: &Runtime, plan: &CacheWritePlan) -> Result<()> {
         query_gain: query_gain.map_or(0, |gain| gain.address),
         key_gain: key_gain.map_or(0, |gain| gain.address),
         heads: Heads::of(plan),
-        dim: plan.dim as u32,
+        query_blocks: queries.blocks as u32,
+        key_blocks: keys.blocks as u32,
+        tokens: plan.tokens as u32,
         query_epsilon: plan.query_norm.map_or(0.0, |norm| norm.epsilon),
         key_epsilon: plan.key_norm.map_or(0.0, |norm| norm.epsilon),
         value_gain: value_gain.map_or(0, |gain| gain.address),
-        v_dim: plan.v_dim as u32,
         value_epsilon: plan.value_norm.map_or(0.0, |norm| norm.epsilon),
     };
-    let grid = Grid::warp_per_head(plan.tokens, args.heads.count().max(1));
+    let grid = Grid::new((queries.blocks + keys.blocks + values.blocks).max(1), THREADS);
     let constants = constants! {
         ..heads::constants(Constants::new(), Some(plan)),
         Q: plan.queries,
@@ -59,7 +106,14 @@ pub unsafe fn run(runtime: &Runtime, plan: &CacheWritePlan) -> Result<()> {
         NORMS_KEYS: key_gain.is_some(),
         NORMS_VALUES: value_gain.is_some(),
         INTERLEAVED: plan.rotation.is_some_and(|rotation| rotation.interleaved),
-        THREADS: grid.threads,
+        DIM: plan.dim,
+        V_DIM: plan.v_dim,
+        ROTATED_PAIRS: rotated_pairs,
+        WIDTH: width,
+        QUERY_LANES: queries.lanes,
+        KEY_LANES: keys.lanes,
+        VALUE_LANES: values.lanes,
+        THREADS: THREADS,
     };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, &args) }

@@ -8,10 +8,13 @@ using Beta = launcher::Beta;
 using Rate = launcher::Rate;
 using Bias = launcher::Bias;
 using Out = launcher::Out;
+constexpr int K_HEADS = launcher::K_HEADS;
+constexpr int V_HEADS = launcher::V_HEADS;
 constexpr int K_DIM = launcher::K_DIM;                 // the rows of a state
 constexpr int V_DIM = launcher::V_DIM;                 // its columns
 constexpr int BAND = launcher::BAND;                   // those that a block takes
 constexpr bool CYCLIC_HEADS = launcher::CYCLIC_HEADS;  // value heads take the key heads in turn
+constexpr bool RAW_GATES = launcher::RAW_GATES;  // `g` and `beta` are logits
 
 constexpr int BANDS = ceil_div(V_DIM, BAND);
 // Rows from K_DIM on are zeros.
@@ -28,17 +31,13 @@ struct Args {
   Tensor<const Bias> biases;  // the same
   Tensor<float, 3> states;    // [pool][v_heads][K_DIM]
   Tensor<Out, 2> out;         // [tokens][v_heads]
-  int k_heads;
-  int v_heads;
   int long_run;   // runs of at least this many tokens are left to `chunks.cu`
   float epsilon;  // what is added to the sum of the squares of a query or a key
 };
 
 INLINE bool is_long(const Args& args, const Run& run) { return run.end - run.first >= args.long_run; }
 
-INLINE int key_head_of(const Args& args, int head) {
-  return CYCLIC_HEADS ? head % args.k_heads : head / (args.v_heads / args.k_heads);
-}
+INLINE u32 key_head_of(u32 head) { return CYCLIC_HEADS ? head % K_HEADS : head / (V_HEADS / K_HEADS); }
 
 INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 
@@ -46,14 +45,26 @@ INLINE float softplus(float x) { return fmaxf(x, 0) + log1pf(expf(-fabsf(x))); }
 struct Gates {
   float decay = 1;
   float beta = 0;
+};
 
-  static INLINE Gates of(const Args& args, int token, int head) {
-    float g = widen(args.g(token, head));
-    float beta = widen(args.beta(token, head));
-    if (args.rates) {
-      g = -widen(args.rates(head)) * softplus(g + widen(args.biases(head)));
-      beta = sigmoid(beta);
+// What a token's gates are made from.
+struct StoredGates {
+  G g = {};
+  Beta beta = {};
+  Rate rate = {};
+  Bias bias = {};
+
+  INLINE void load(const Args& args, u32 token, u32 head) {
+    g = args.g(token, head);
+    beta = args.beta(token, head);
+    if constexpr (RAW_GATES) {
+      rate = args.rates(head);
+      bias = args.biases(head);
     }
-    return {expf(g), beta};
+  }
+
+  INLINE Gates applied() const {
+    if constexpr (!RAW_GATES) return {expf(widen(g)), widen(beta)};
+    return {expf(-widen(rate) * softplus(widen(g) + widen(bias))), sigmoid(widen(beta))};
   }
 };

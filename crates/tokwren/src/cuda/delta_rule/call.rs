@@ -22,8 +22,6 @@ twin! {
         biases: Tensor<1>,
         states: Tensor<3>,
         out: Tensor<2>,
-        k_heads: u32,
-        v_heads: u32,
         long_run: u32,
         epsilon: f32,
     }
@@ -44,8 +42,6 @@ impl Args {
             biases: plan.raw_gates.map(|raw| raw.biases).into(),
             states: plan.states.into(),
             out: plan.out.into(),
-            k_heads: plan.k_heads as u32,
-            v_heads: plan.v_heads as u32,
             long_run: long_run.unwrap_or(plan.runs.tokens + 1) as u32,
             epsilon: UNIT_EPSILON,
         }
@@ -60,10 +56,13 @@ pub fn constants(plan: &Rule) -> Constants {
         Rate: plan.raw_gates.map(|raw| raw.rates),
         Bias: plan.raw_gates.map(|raw| raw.biases),
         Out: plan.out.dtype,
+        K_HEADS: plan.k_heads,
+        V_HEADS: plan.v_heads,
         K_DIM: plan.k_dim,
         V_DIM: plan.v_dim,
         BAND: BAND,
         CYCLIC_HEADS: plan.cyclic_heads,
+        RAW_GATES: plan.raw_gates.is_some(),
     }
 }
 

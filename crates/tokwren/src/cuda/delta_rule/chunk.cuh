@@ -13,25 +13,26 @@ constexpr int ROW_TILES = PADDED_ROWS / TILE;
 struct Tokens {
   int first;
   int count;
+
+  // Places past the end repeat the last token, so that loads need no branch. Their gates make them change nothing.
+  INLINE int nearest(int index) const { return first + min(index, count - 1); }
 };
 
 // A chunk's queries or keys on their way in. A quad holds two tokens', and its lanes take octets of those in turn.
 struct Vectors {
   static constexpr int LANE_OCTETS = PADDED_ROWS / (QUAD_LANES * OCTET);
-  float values[2][LANE_OCTETS][OCTET] = {};
+  Vector<X, WIDTH> stored[2][LANE_OCTETS][OCTET / WIDTH];
 
   static INLINE int token_of(int half) { return half * OCTET + quad(); }
   static INLINE int row_of(int octet) { return (octet * QUAD_LANES + quad_lane()) * OCTET; }
+  static INLINE bool is_padding(int octet) { return PADDED_ROWS > K_DIM && row_of(octet) >= K_DIM; }
 
   INLINE Vectors(const Tensor<const X, 2>& from, Tokens tokens, int head) {
     UNROLL for (int half = 0; half < 2; half++) {
+      const X* vector = from.at(tokens.nearest(token_of(half)), head);
       UNROLL for (int octet = 0; octet < LANE_OCTETS; octet++) {
-        if (token_of(half) >= tokens.count || row_of(octet) >= K_DIM) continue;
-        const X* at = from.at(tokens.first + token_of(half), head) + row_of(octet);
-        UNROLL for (int first = 0; first < OCTET; first += WIDTH) {
-          auto vector = Vector<X, WIDTH>::load(at + first);
-          UNROLL for (int i = 0; i < WIDTH; i++) values[half][octet][first + i] = vector[i];
-        }
+        const X* at = vector + (is_padding(octet) ? 0 : row_of(octet));
+        UNROLL for (int i = 0; i < OCTET / WIDTH; i++) stored[half][octet][i] = Vector<X, WIDTH>::load(at + i * WIDTH);
       }
     }
   }
@@ -39,12 +40,20 @@ struct Vectors {
   // Scales each to this length.
   INLINE void write(float length, float epsilon, SplitMatrix<PADDED_ROWS>& to) {
     UNROLL for (int half = 0; half < 2; half++) {
+      float values[LANE_OCTETS][OCTET];
       float squares = 0;
-      UNROLL for (auto& octet : values[half]) { UNROLL for (float value : octet) squares += value * value; }
+      UNROLL for (int octet = 0; octet < LANE_OCTETS; octet++) {
+        float of_octet = 0;
+        UNROLL for (int i = 0; i < OCTET; i++) {
+          values[octet][i] = is_padding(octet) ? 0 : stored[half][octet][i / WIDTH][i % WIDTH];
+          of_octet += values[octet][i] * values[octet][i];
+        }
+        squares += of_octet;
+      }
       float factor = length * rsqrtf(warp_sum<QUAD_LANES>(squares) + epsilon);
       UNROLL for (int octet = 0; octet < LANE_OCTETS; octet++) {
-        UNROLL for (float& value : values[half][octet]) value *= factor;
-        to.set_octet(token_of(half), row_of(octet), values[half][octet]);
+        UNROLL for (float& value : values[octet]) value *= factor;
+        to.set_octet(token_of(half), row_of(octet), values[octet]);
       }
     }
   }
@@ -80,19 +89,21 @@ struct alignas(128) Chunk {
  private:
   // Every load is issued before any is used.
   INLINE void load(const Args& args, Tokens tokens, int head, int first_column) {
-    Vectors new_queries(args.q, tokens, key_head_of(args, head));
-    Vectors new_keys(args.k, tokens, key_head_of(args, head));
-    int column = first_column + lane();
-    float own_values[CHUNK];
-    UNROLL for (int i = 0; i < CHUNK; i++) {
-      own_values[i] = i < tokens.count && column < V_DIM ? widen(args.v.at(tokens.first + i, head)[column]) : 0;
-    }
+    Vectors new_queries(args.q, tokens, key_head_of(head));
+    Vectors new_keys(args.k, tokens, key_head_of(head));
+    int column = min(first_column + lane(), V_DIM - 1);
+    X own_values[CHUNK];
+    UNROLL for (int i = 0; i < CHUNK; i++) own_values[i] = args.v.at(tokens.nearest(i), head)[column];
+    StoredGates stored_gates;
+    stored_gates.load(args, tokens.nearest(lane()), head);
+    int copy = args.runs.copy_after(tokens.nearest(lane()));
+
     if (lane() < CHUNK) {
       bool is_token = lane() < tokens.count;
-      gates[lane()] = is_token ? Gates::of(args, tokens.first + lane(), head) : Gates{};
-      copies[lane()] = is_token ? args.runs.copy_after(tokens.first + lane()) : NO_SLOT;
+      gates[lane()] = is_token ? stored_gates.applied() : Gates{};
+      copies[lane()] = is_token ? copy : NO_SLOT;
     }
-    UNROLL for (int i = 0; i < CHUNK; i++) values[i][lane()] = own_values[i];
+    UNROLL for (int i = 0; i < CHUNK; i++) values[i][lane()] = widen(own_values[i]);
     new_queries.write(rsqrtf(K_DIM), args.epsilon, queries);
     new_keys.write(1, args.epsilon, keys);
   }

@@ -45,7 +45,7 @@ pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args) -> Result<()> {
     };
     // Most runs may be short, so blocks go through several, and there are only enough to fill the card.
     let bands = call::bands(plan);
-    let blocks_y = (device.sms / bands).clamp(1, plan.runs.sequences);
+    let blocks_y = (device.sms / bands).min(plan.runs.sequences).max(1);
     let grid = Grid { blocks_y, shared_bytes: 2 * round * chunk_bytes, ..Grid::of_warps(bands, HOLDING_WARPS + round) };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, args) }

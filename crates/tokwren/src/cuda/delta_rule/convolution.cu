@@ -24,16 +24,15 @@ struct History {
   int column;
   float inputs[HISTORY] = {};
 
-  // From the run's own tokens, or else from its source.
-  INLINE History(const Args& args, const Run& run, int token, int column) : column(column) {
-    UNROLL for (int i = 0; i < HISTORY; i++) {
-      int place = token - run.first + i;
-      if (place >= HISTORY) {
-        inputs[i] = widen(args.x.at(run.first + place - HISTORY)[column]);
-      } else if (run.source != NO_SLOT) {
-        inputs[i] = args.states.at(run.source, place)[column];
-      }
-    }
+  // Before a run's first token.
+  INLINE void load_state(const Args& args, int slot) {
+    if (slot == NO_SLOT) return;
+    UNROLL for (int i = 0; i < HISTORY; i++) inputs[i] = args.states.at(slot, i)[column];
+  }
+
+  // Before a token that has a whole history in its run.
+  INLINE void load_tokens(const Args& args, int token) {
+    UNROLL for (int i = 0; i < HISTORY; i++) inputs[i] = widen(args.x.at(token - HISTORY + i)[column]);
   }
 
   INLINE void push(float input) {
@@ -47,27 +46,47 @@ struct History {
   }
 };
 
+// The slots are rarely the work of the kernel just before, so it is worth fetching a state on a guess.
+INLINE void prefetch_filter(const Args& args, const Run& guess, int column) {
+  UNROLL for (int tap = 0; tap < TAPS; tap++) prefetch_line(args.weights.at(tap) + column);
+  if (guess.source == NO_SLOT) return;
+  UNROLL for (int i = 0; i < HISTORY; i++) prefetch_line(args.states.at(guess.source, i) + column);
+}
+
 KERNEL(convolution, THREADS) {
-  await_inputs();
   int column = blockIdx.y * THREADS + threadIdx.x;
   int part = blockIdx.x % args.parts;
-  Run run = args.runs.at(blockIdx.x / args.parts);
-  int part_tokens = max(ceil_div(run.end - run.first, args.parts), HISTORY);
+  int index = blockIdx.x / args.parts;
+  if (column < args.columns && part == 0) prefetch_filter(args, args.runs.at(index), column);
+  await_inputs();
+  if (column >= args.columns) return;
+
+  Run run = args.runs.at(index);
+  Weight weights[TAPS];
+  UNROLL for (int tap = 0; tap < TAPS; tap++) weights[tap] = args.weights.at(tap)[column];
+  int part_tokens = args.parts == 1 ? run.end - run.first : max(ceil_div(run.end - run.first, args.parts), HISTORY);
   int first = run.first + part * part_tokens;
   int end = min(first + part_tokens, run.end);
-  if (column >= args.columns || first >= end || run.slot == NO_SLOT) return;
+  if (first >= end || run.slot == NO_SLOT) return;
 
-  float weights[TAPS];
-  UNROLL for (int tap = 0; tap < TAPS; tap++) weights[tap] = widen(args.weights.at(tap)[column]);
-  History history(args, run, first, column);
-  if (part == 0) History(args, run, run.end, column).store(args, run.slot);
-
-  for (int token = first; token < end; token++) {
-    float input = widen(args.x.at(token)[column]);
-    float sum = input * weights[HISTORY];
-    UNROLL for (int i = 0; i < HISTORY; i++) sum += history.inputs[i] * weights[i];
+  History history{column};
+  if (part == 0) {
+    history.load_state(args, run.source);
+  } else {
+    history.load_tokens(args, first);
+  }
+  X next = args.x.at(first)[column];
+  ROLLED for (int token = first; token < end; token++) {
+    int copy = args.runs.copy_after(token);
+    float input = widen(next);
+    if (token + 1 < end) next = args.x.at(token + 1)[column];
+    float sum = input * widen(weights[HISTORY]);
+    UNROLL for (int i = 0; i < HISTORY; i++) sum += history.inputs[i] * widen(weights[i]);
     args.out.at(token)[column] = sum * sigmoid(sum);
     history.push(input);
-    history.store(args, args.runs.copy_after(token));
+    history.store(args, copy);
   }
+  if (part > 0) return;
+  if (end < run.end) history.load_tokens(args, run.end);
+  history.store(args, run.slot);
 }

@@ -1,5 +1,6 @@
 // The norm after the delta rule. A warp takes one head of one token, and its lanes take the dimensions in turn.
 #include "primitives/common.cuh"
+#include "primitives/prefetch.cuh"
 
 using Gain = launcher::Gain;
 using Gate = launcher::Gate;
@@ -19,6 +20,9 @@ struct Args {
 };
 
 KERNEL(gated_norm, THREADS) {
+  // This is too short to hide the start of the next op.
+  release_successor();
+  if (threadIdx.x * SECTOR_BYTES < DIM * sizeof(Gain)) prefetch_line(args.gain + threadIdx.x * SECTOR_BYTES / sizeof(Gain));
   await_inputs();
   int token = blockIdx.x;
   int head = blockIdx.y * (THREADS / WARP_LANES) + warp();

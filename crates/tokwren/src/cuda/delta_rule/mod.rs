@@ -19,7 +19,7 @@ pub unsafe fn run(runtime: &Runtime, stages: &DeltaRuleStages) -> Result<()> {
         if let Some(convolution) = &stages.convolution {
             convolution::run(runtime, convolution)?;
         }
-        rule::run(runtime, &stages.rule, &args)?;
+        rule::run(runtime, &stages.rule, &args, stages.convolution.is_some())?;
         if long_run.is_some() {
             chunks::run(runtime, &stages.rule, &args)?;
         }

@@ -11,13 +11,24 @@ const KERNEL: Kernel = Kernel { name: "delta_rule", file: "delta_rule/rule.cu" }
 
 const WARPS: usize = 4;
 
-pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args) -> Result<()> {
+/// As many as have the registers for their parts of the states.
+fn blocks_per_sm(plan: &Rule) -> usize {
+    if plan.k_dim <= 128 { 6 } else { 3 }
+}
+
+pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args, is_convolved: bool) -> Result<()> {
+    let device = &runtime.device;
+    let blocks_per_sm = device.tuned("delta.blocks_per_sm", blocks_per_sm(plan));
     let constants = constants! {
         ..call::constants(plan),
         WARPS: WARPS,
-        STATES_PAIRED: plan.states.vector_width() >= 2,
+        BLOCKS_PER_SM: blocks_per_sm,
+        STATE_WIDTH: plan.states.vector_width(),
+        CONVOLVED: is_convolved,
+        EARLY_BLOCKS: device.tuned("delta.early", if device.dependent_launch { blocks_per_sm } else { 0 }) * device.sms,
     };
-    let grid = Grid::of_warps(plan.runs.count() * call::bands(plan), WARPS);
+    let needs_l1 = device.tuned("delta.l1", 0) != 0;
+    let grid = Grid { needs_l1, ..Grid::of_warps(plan.runs.count() * call::bands(plan), WARPS) };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, args) }
 }

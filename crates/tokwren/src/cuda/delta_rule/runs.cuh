@@ -2,6 +2,7 @@
 // slots are checked here, so that no value of them leads out of bounds.
 #pragma once
 #include "primitives/common.cuh"
+#include "primitives/prefetch.cuh"
 
 constexpr int NO_SLOT = -1;
 
@@ -19,19 +20,25 @@ struct Runs {
   Tensor<const int> copies;   // [tokens], optional
   int tokens;
   int sequences;
+  int tokens_each;  // of the sequences, if there are no offsets
   int pool;  // the slots that there are
 
   INLINE int checked(int slot) const { return u32(slot) < pool ? slot : NO_SLOT; }
 
-  INLINE int first_token_of(int sequence) const {
-    return offsets ? clamp(offsets(sequence), 0, tokens) : sequence * (tokens / sequences);
-  }
-
+  // Every load is issued before any is used.
   INLINE Run at(int index) const {
-    if (index == sequences) return {0, first_token_of(0), NO_SLOT, NO_SLOT};
-    if (index > sequences) return {first_token_of(sequences), tokens, NO_SLOT, NO_SLOT};
-    int first = first_token_of(index);
-    return {first, max(first_token_of(index + 1), first), checked(slots(index)), checked(sources(index))};
+    bool is_padding = index >= sequences;
+    int slot = is_padding ? NO_SLOT : slots(u32(index));
+    int source = is_padding ? NO_SLOT : sources(u32(index));
+    int first = u32(index) * tokens_each;
+    int end = u32(first) + tokens_each;
+    if (offsets) {
+      first = offsets(u32(min(index, sequences)));
+      end = offsets(u32(is_padding ? 0 : index + 1));
+      first = index == sequences ? 0 : clamp(first, 0, tokens);
+      end = index > sequences ? tokens : clamp(end, first, tokens);
+    }
+    return {first, end, checked(slot), checked(source)};
   }
 
   // Where a copy of the state after a token goes.

@@ -14,6 +14,7 @@ twin! {
         copies: Tensor<1>,
         tokens: u32,
         sequences: u32,
+        tokens_each: u32,
         pool: u32,
     }
 }
@@ -27,6 +28,7 @@ impl From<plans::Runs> for Runs {
             copies: runs.copies.into(),
             tokens: runs.tokens as u32,
             sequences: runs.sequences as u32,
+            tokens_each: (runs.tokens / runs.sequences.max(1)) as u32,
             pool: runs.pool as u32,
         }
     }

@@ -78,6 +78,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "primitives/mma.cuh",
     "primitives/pipeline.cuh",
     "primitives/predicated.cuh",
+    "primitives/prefetch.cuh",
     "primitives/tensor.cuh",
     "primitives/types.cuh",
     "primitives/vector.cuh",
