@@ -176,6 +176,9 @@ fn add_long_runs<B: Backend>(suite: &mut Suite<B>) {
         problem.inputs.insert("copies", Array::ints(&copies));
         problem
     });
+    suite.case("delta_rule/long-in-bf16", |rng| {
+        DeltaRule::new(rng, Heads { k_heads: 1, v_heads: 2, ..PUBLISHED }, &[200, 70], 2, DType::BF16)
+    });
     suite.random("delta_rule/long", 3, |rng| {
         let heads = Heads { k_heads: 2, v_heads: 4, k_dim: pick(rng, &[8, 40, 96]), v_dim: pick(rng, &[8, 72]) };
         let lengths: Vec<usize> = (0..4).map(|_| rng.usize(50..140)).collect();
@@ -243,5 +246,11 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     }
     add_long_runs(suite);
     suite.case("delta_rule/no-tokens", |rng| DeltaRule::new(rng, SMALL, &[0], 1, DType::F32)).launches_no_kernel();
+    suite.case("delta_rule/long-padding-and-no-sequences", |rng| {
+        let mut problem = DeltaRule::new(rng, SMALL, &[70], 1, DType::BF16);
+        problem.inputs.insert("slots", Array::ints(&[]));
+        problem.inputs.insert("token_offsets", Array::ints(&[0]));
+        problem
+    });
     suite.random("delta_rule", 24, random);
 }

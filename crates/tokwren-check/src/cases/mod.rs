@@ -3,6 +3,7 @@
 mod attention;
 mod delta_rule;
 mod formats;
+mod guesses;
 mod merge;
 mod moe;
 mod mxfp4;
@@ -36,6 +37,7 @@ pub fn all<B: Backend>() -> Vec<Case<B>> {
     sample::add(&mut suite);
     rows::add(&mut suite);
     replay::add(&mut suite);
+    guesses::add(&mut suite);
     refusals::add(&mut suite);
     suite.cases
 }

@@ -247,6 +247,9 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     suite.case("write_cache/queries-alone", |rng| {
         normed_write(rng, Heads { q_heads: 3, kv_heads: 0, dim: 256, v_dim: 256 }, DType::BF16)
     });
+    suite.case("write_cache/many-narrow-heads", |rng| {
+        normed_write(rng, Heads { q_heads: 37, kv_heads: 9, dim: 64, v_dim: 64 }, DType::BF16)
+    });
     suite.custom("write_cache/keys-as-values", keys_as_values);
     for stored in [DType::BF16, DType::E4M3] {
         suite

@@ -2,6 +2,7 @@
 
 mod faults;
 mod latent;
+mod lone;
 pub mod options;
 mod ranges;
 mod shapes;
@@ -17,5 +18,6 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     shapes::add(suite);
     ranges::add(suite);
     options::add(suite);
+    lone::add(suite);
     latent::add(suite);
 }

@@ -214,7 +214,8 @@ INLINE void finish(const Args& args, const Sequence& sequence, int kv_head, int 
 // Does this block's portion of one of the current sequence's units, if it has one. It returns false on a wrong guess.
 INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit) {
   Portion portion;
-  if (!portion.find(args, walk, units, unit)) return true;
+  bool has_portion = LONE ? portion.find_in_row(args, units) : portion.find(args, walk, units, unit);
+  if (!has_portion) return true;
   // A sequence's units are [unit_in_head][kv_head]. Most have one in each head, and are spared the division.
   int unit_in_head = unit < args.kv_heads ? 0 : u32(unit) / args.kv_heads;
   int kv_head = unit - unit_in_head * args.kv_heads;
@@ -250,14 +251,41 @@ INLINE bool run_share(const Args& args, bool guessing) {
   return !walk.guessing;
 }
 
-KERNEL(attention_decode, THREADS, BLOCKS_PER_SM) {
+// The same for a lone sequence, whose units each have a row of the grid.
+INLINE bool run_lone_share(const Args& args, bool guessing) {
+  Walk walk{.guessing = guessing};
+  if (!run_unit(args, walk, Units(args, 0), blockIdx.y)) return false;
+  if (walk.guessing) await_inputs();
+  return !walk.guessing;
+}
+
+// The same arguments, with what is known of a lone sequence spelt out for the compiler.
+INLINE Args simplified(Args args) {
+  if constexpr (LONE) {
+    args.sequences = 1;
+    args.query_offsets.data = nullptr;
+    args.starts.data = nullptr;
+    args.query_positions.data = nullptr;
+  }
+  return args;
+}
+
+INLINE void run(const Args& args) {
   if constexpr (!GUESS) await_inputs();
   // A loop, so that the code exists once. It goes round again only after a guess that failed. Each warp guesses for
   // itself, and one that starts again meets the others at the first barrier, in run_unit.
   bool guessing = GUESS;
-  ROLLED while (!run_share(args, guessing)) {
+  ROLLED while (!(LONE ? run_lone_share(args, guessing) : run_share(args, guessing))) {
     __syncwarp();
     guessing = false;
   }
   if (args.query_offsets) write_padding<THREADS>(args);
+}
+
+KERNEL(attention_decode, THREADS, BLOCKS_PER_SM) {
+  if constexpr (LONE) {
+    run(simplified(args));
+  } else {
+    run(args);
+  }
 }

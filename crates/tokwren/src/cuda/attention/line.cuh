@@ -5,8 +5,9 @@
 #include "primitives/cluster.cuh"
 
 constexpr int ROWS = launcher::ROWS;  // the most in a unit: 8 or 16
+constexpr bool LONE = launcher::LONE;  // there is one sequence, with no offsets, start or positions
 
-INLINE int own_cluster() { return blockIdx.x / CLUSTER; }
+INLINE int own_cluster() { return (LONE ? blockIdx.y * gridDim.x + blockIdx.x : blockIdx.x) / CLUSTER; }
 
 // A sequence's units, which are all alike.
 struct Units {
@@ -17,7 +18,7 @@ struct Units {
   int weight;  // of each, on the line
 
   INLINE Units(const Args& args, int index) : sequence(args, index) {
-    if (sequence.queries > 0 && sequence.queries <= args.most_queries) {
+    if (LONE || sequence.queries > 0 && sequence.queries <= args.most_queries) {
       count = args.kv_heads * ceil_div(sequence.rows(), ROWS);
       keys = sequence.visible(args, 0, sequence.queries);
     }
@@ -58,6 +59,7 @@ struct Walk {
   // Whether the current sequence is really what it seemed to be, and where.
   INLINE bool holds(const Args& args, const Units& units) const {
     Units now(args, units.sequence.index);
+    if constexpr (LONE) return now.sequence == units.sequence;
     Line line = args.sequences == 1 ? Line{now.size(), 0} : Line::measure(args, units.sequence.index);
     return line.total == total && line.before == place && now.sequence == units.sequence && now.keys == units.keys;
   }
@@ -69,6 +71,21 @@ struct Portion {
   int end;
   int first_cluster;  // of those that share the unit
   int clusters;
+
+  // Whether there is one, if the clusters in a row of the grid share the unit.
+  INLINE bool find_in_row(const Args& args, const Units& units) {
+    int place = blockIdx.x / CLUSTER;
+    int share = units.tiles;
+    clusters = 1;
+    if (units.tiles > args.sharing.unsplit && args.sharing.splits > 1) {
+      share = ceil_div(units.tiles, args.sharing.splits);
+      clusters = ceil_div(units.tiles, share);
+    }
+    first_cluster = own_cluster() - place;
+    begin = place * share;
+    end = min(begin + share, units.tiles);
+    return place < clusters;
+  }
 
   // Whether there is one. A short unit goes whole to the cluster in whose share it starts.
   INLINE bool find(const Args& args, const Walk& walk, const Units& units, int unit) {

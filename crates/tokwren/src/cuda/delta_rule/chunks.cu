@@ -5,12 +5,15 @@
 // while each of the other warps prepares one chunk of the next round.
 #include "delta_rule/chunk.cuh"
 #include "primitives/pipeline.cuh"
+#include "primitives/predicated.cuh"
 
 constexpr int ROUND = launcher::ROUND;              // chunks, and the warps that prepare them
 constexpr int CHUNK_BYTES = launcher::CHUNK_BYTES;  // the shared memory that each has
 
 constexpr int HOLDING_WARPS = BAND / TILE;
-constexpr int THREADS = (HOLDING_WARPS + ROUND) * WARP_LANES;
+constexpr int IDLE_WARPS = launcher::IDLE_WARPS;
+constexpr int SCHEDULERS = 4;
+constexpr int THREADS = (HOLDING_WARPS + ROUND + IDLE_WARPS) * WARP_LANES;
 static_assert(BAND == WARP_LANES && sizeof(Chunk) <= CHUNK_BYTES);
 
 // A run, as rounds of chunks. Two rounds are in shared memory at a time.
@@ -50,18 +53,18 @@ struct State {
     Tile recalled;
     Tile outputs;
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
-      Operand state = tiles[tile].as_a();
+      Operand<> state = tiles[tile].as_a();
       recalled.add_product(state, chunk.keys.transposed_on_right(tile));
       outputs.add_product(state, chunk.queries.transposed_on_right(tile));
     }
     Tile errors = recalled;
     errors.for_each([&](int column, int token, float& error) {
-      error = chunk.values[token][first_column % BAND + column] - chunk.kept_of_state[token] * error;
+      error = chunk.values[token][first_column % BAND + column] - chunk.kept_of_state[token] * chunk.key_factors[token] * error;
     });
     Tile written;
     written.add_product(errors.as_a(), chunk.corrections.transposed_on_right(0));
 
-    outputs.for_each([&](int, int token, float& output) { output *= chunk.kept_of_state[token]; });
+    outputs.for_each([&](int, int token, float& output) { output *= chunk.kept_of_state[token] * chunk.query_factors[token]; });
     outputs.add_product(written.as_a(), chunk.scores.transposed_on_right(0));
     write_outputs(args, tokens, outputs);
 
@@ -77,8 +80,8 @@ struct State {
   // Calls take(index, tile) with each tile of the state as it is after one of the chunk's tokens.
   template <class F>
   INLINE void after(const Chunk& chunk, Tile written, int last, F take) {
-    written.for_each([&](int, int token, float& value) { value *= chunk.kept_of_token[last][token]; });
-    Operand kept = written.as_a();
+    written.for_each([&](int, int token, float& value) { value *= chunk.kept_of_token[last][token] * chunk.key_factors[token]; });
+    Operand<> kept = written.as_a();
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
       // Tensor cores round their sums towards zero, which would add up in a state that they kept themselves.
       Tile values;
@@ -106,13 +109,14 @@ struct State {
   INLINE void write_outputs(const Args& args, Tokens tokens, Tile& outputs) const {
     outputs.for_each([&](int own_column, int token, float output) {
       int column = first_column + own_column;
-      if (token < tokens.count && column < V_DIM) args.out.at(tokens.first + token, head)[column] = narrow<Out>(output);
+      bool is_wanted = token < tokens.count && (V_DIM % BAND == 0 || column < V_DIM);
+      store_if(is_wanted, args.out.at(u32(tokens.first + token), head) + column, narrow<Out>(output));
     });
   }
 };
 
 // The two roles meet once a round, when its chunks are ready and those of the round before are done with.
-INLINE void meet() { Meeting{.number = 1, .threads = THREADS}.attend(); }
+INLINE void meet() { Meeting{.number = 1, .threads = (HOLDING_WARPS + ROUND) * WARP_LANES}.attend(); }
 
 INLINE void hold(const Args& args, Rounds rounds, int head, int first_column) {
   State state(args, rounds.run.source, head, first_column);
@@ -129,12 +133,14 @@ INLINE void hold(const Args& args, Rounds rounds, int head, int first_column) {
 INLINE void prepare(const Args& args, Rounds rounds, int index, int head, int first_column) {
   for (int round = 0; round < rounds.count(); round++) {
     Tokens tokens = rounds.tokens(round, index);
+    Tokens next = rounds.tokens(round + 1, index);
+    if (next.count > 0) prefetch_chunk(args, next, head, first_column);
     if (tokens.count > 0) rounds.chunk(round, index).prepare(args, tokens, head, first_column);
     meet();
   }
 }
 
-KERNEL(delta_chunks, THREADS) {
+KERNEL(delta_chunks, THREADS, 1) {
   await_inputs();
   int head = blockIdx.x / BANDS;
   int first_column = blockIdx.x % BANDS * BAND;
@@ -143,8 +149,9 @@ KERNEL(delta_chunks, THREADS) {
     if (run.slot == NO_SLOT || !is_long(args, run)) continue;
     if (warp() < HOLDING_WARPS) {
       hold(args, {run}, head, first_column + warp() * TILE);
-    } else {
-      prepare(args, {run}, warp() - HOLDING_WARPS, head, first_column);
+    } else if (warp() < SCHEDULERS || warp() >= SCHEDULERS + IDLE_WARPS) {
+      int index = warp() - HOLDING_WARPS - (warp() < SCHEDULERS ? 0 : IDLE_WARPS);
+      prepare(args, {run}, index, head, first_column);
     }
     __syncthreads();
   }

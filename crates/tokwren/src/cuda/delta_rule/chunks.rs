@@ -29,7 +29,7 @@ pub fn long_run(device: &Device, plan: &Rule) -> Option<usize> {
 
 /// At least the size of `Chunk` in `chunk.cuh`, which checks it.
 fn chunk_bytes(plan: &Rule) -> usize {
-    const BESIDE_QUERIES_AND_KEYS: usize = 8704;
+    const BESIDE_QUERIES_AND_KEYS: usize = 8832;
     2 * CHUNK * plan.k_dim.next_multiple_of(WARP_LANES) * size_of::<f32>() + BESIDE_QUERIES_AND_KEYS
 }
 
@@ -37,16 +37,18 @@ pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args) -> Result<()> {
     let device = &runtime.device;
     let chunk_bytes = chunk_bytes(plan);
     let round = LONGEST_ROUND.min(device.shared_bytes / (2 * chunk_bytes));
+    let idle_warps = if round > HOLDING_WARPS && device.allows("delta.idle") { HOLDING_WARPS } else { 0 };
     let constants = constants! {
         ..call::constants(plan),
         WIDTH: plan.qkv.vector_width().min(OCTET),
         ROUND: round,
+        IDLE_WARPS: idle_warps,
         CHUNK_BYTES: chunk_bytes,
     };
     // Most runs may be short, so blocks go through several, and there are only enough to fill the card.
     let bands = call::bands(plan);
     let blocks_y = (device.sms / bands).min(plan.runs.sequences).max(1);
-    let grid = Grid { blocks_y, shared_bytes: 2 * round * chunk_bytes, ..Grid::of_warps(bands, HOLDING_WARPS + round) };
+    let grid = Grid { blocks_y, shared_bytes: 2 * round * chunk_bytes, ..Grid::of_warps(bands, HOLDING_WARPS + round + idle_warps) };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, args) }
 }

@@ -26,8 +26,7 @@ struct History {
 
   // Before a run's first token.
   INLINE void load_state(const Args& args, int slot) {
-    if (slot == NO_SLOT) return;
-    UNROLL for (int i = 0; i < HISTORY; i++) inputs[i] = args.states.at(slot, i)[column];
+    UNROLL for (int i = 0; i < HISTORY; i++) inputs[i] = slot == NO_SLOT ? 0 : args.states.at(u32(slot), i)[column];
   }
 
   // Before a token that has a whole history in its run.
@@ -42,51 +41,82 @@ struct History {
 
   INLINE void store(const Args& args, int slot) const {
     if (slot == NO_SLOT) return;
-    UNROLL for (int i = 0; i < HISTORY; i++) args.states.at(slot, i)[column] = inputs[i];
+    UNROLL for (int i = 0; i < HISTORY; i++) args.states.at(u32(slot), i)[column] = inputs[i];
   }
 };
 
-// The slots are rarely the work of the kernel just before, so it is worth fetching a state on a guess.
-INLINE void prefetch_filter(const Args& args, const Run& guess, int column) {
+// Some of a run's tokens, and what the first of them needs.
+struct Part {
+  int index;
+  History history;
+  int first;
+  int end;
+  X input = {};
+  int copy = NO_SLOT;
+
+  INLINE void find(const Args& args, const Run& run) {
+    int tokens = run.slot == NO_SLOT ? 0 : run.end - run.first;
+    int part_tokens = args.parts == 1 ? tokens : max(ceil_div(tokens, args.parts), HISTORY);
+    first = run.first + index * part_tokens;
+    end = min(first + part_tokens, run.first + tokens);
+  }
+
+  INLINE void load_start(const Args& args, const Run& run) {
+    if (first >= end) return;
+    load_token(args, first);
+    if (index == 0) {
+      history.load_state(args, run.source);
+    } else {
+      history.load_tokens(args, first);
+    }
+  }
+
+  // Nothing waits for these loads until the token's turn.
+  INLINE void load_token(const Args& args, u32 token) {
+    input = args.x.at(token)[history.column];
+    if (args.runs.copies) copy = args.runs.copies(token);
+  }
+};
+
+INLINE void prefetch_filter(const Args& args, const Run& run, int column) {
   UNROLL for (int tap = 0; tap < TAPS; tap++) prefetch_line(args.weights.at(tap) + column);
-  if (guess.source == NO_SLOT) return;
-  UNROLL for (int i = 0; i < HISTORY; i++) prefetch_line(args.states.at(guess.source, i) + column);
+  if (run.source == NO_SLOT) return;
+  UNROLL for (int i = 0; i < HISTORY; i++) prefetch_line(args.states.at(u32(run.source), i) + column);
 }
 
 KERNEL(convolution, THREADS) {
-  int column = blockIdx.y * THREADS + threadIdx.x;
-  int part = blockIdx.x % args.parts;
-  int index = blockIdx.x / args.parts;
-  if (column < args.columns && part == 0) prefetch_filter(args, args.runs.at(index), column);
+  int own_column = blockIdx.y * THREADS + threadIdx.x;
+  int column = min(own_column, args.columns - 1);
+  int run_index = blockIdx.x / args.parts;
+  Part part{.index = int(blockIdx.x % args.parts), .history = {column}};
+  // The runs are rarely the work of the kernel just before. So loads set out on a guess, which is checked as they travel.
+  Run run = args.runs.at(run_index);
+  if (part.index == 0) prefetch_filter(args, run, column);
+  part.find(args, run);
   await_inputs();
-  if (column >= args.columns) return;
-
-  Run run = args.runs.at(index);
   Weight weights[TAPS];
   UNROLL for (int tap = 0; tap < TAPS; tap++) weights[tap] = args.weights.at(tap)[column];
-  int part_tokens = args.parts == 1 ? run.end - run.first : max(ceil_div(run.end - run.first, args.parts), HISTORY);
-  int first = run.first + part * part_tokens;
-  int end = min(first + part_tokens, run.end);
-  if (first >= end || run.slot == NO_SLOT) return;
-
-  History history{column};
-  if (part == 0) {
-    history.load_state(args, run.source);
-  } else {
-    history.load_tokens(args, first);
+  ROLLED while (true) {
+    part.load_start(args, run);
+    Run true_run = args.runs.at(run_index);
+    if (true_run == run) break;
+    run = true_run;
+    part.find(args, run);
   }
-  X next = args.x.at(first)[column];
-  ROLLED for (int token = first; token < end; token++) {
-    int copy = args.runs.copy_after(token);
-    float input = widen(next);
-    if (token + 1 < end) next = args.x.at(token + 1)[column];
+  if (own_column >= args.columns || part.first >= part.end) return;
+
+  History& history = part.history;
+  ROLLED for (int token = part.first; token < part.end; token++) {
+    float input = widen(part.input);
+    int copy = args.runs.checked(part.copy);
+    if (token + 1 < part.end) part.load_token(args, token + 1);
     float sum = input * widen(weights[HISTORY]);
     UNROLL for (int i = 0; i < HISTORY; i++) sum += history.inputs[i] * widen(weights[i]);
-    args.out.at(token)[column] = sum * sigmoid(sum);
+    args.out.at(u32(token))[column] = sum * sigmoid(sum);
     history.push(input);
     history.store(args, copy);
   }
-  if (part > 0) return;
-  if (end < run.end) history.load_tokens(args, run.end);
+  if (part.index > 0) return;
+  if (part.end < run.end) history.load_tokens(args, run.end);
   history.store(args, run.slot);
 }

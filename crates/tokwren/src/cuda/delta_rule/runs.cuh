@@ -11,6 +11,8 @@ struct Run {
   int end;
   int slot;    // where its state goes. With none, it gives zeros
   int source;  // where that comes from. With none, it starts from zeros
+
+  bool operator==(const Run&) const = default;
 };
 
 struct Runs {

@@ -1,5 +1,6 @@
 // Products of 16 x 16 tiles on the tensor cores, for values that need more than bf16's precision. Each value is split
-// into two bf16 parts, and three of the four products of parts keep 16 bits.
+// into two bf16 parts, and three of the four products of parts keep 16 bits. Values that came as bf16 are EXACT in their
+// high parts, which spares the products of the low ones.
 #pragma once
 #include "primitives/mma.cuh"
 
@@ -19,6 +20,7 @@ struct SplitPair {
 };
 
 // A tile as an a of `mma.cuh`, or as a b for each half of the product's columns.
+template <bool EXACT = false>
 struct Operand {
   u32 high[4];
   u32 low[4];
@@ -37,10 +39,11 @@ struct Tile {
     }
   }
 
-  INLINE void add_product(const Operand& a, const Operand& b) {
+  template <bool A_EXACT, bool B_EXACT>
+  INLINE void add_product(const Operand<A_EXACT>& a, const Operand<B_EXACT>& b) {
     UNROLL for (int half = 0; half < 2; half++) {
-      mma<bf16>(halves[half], a.low, b.high[2 * half], b.high[2 * half + 1]);
-      mma<bf16>(halves[half], a.high, b.low[2 * half], b.low[2 * half + 1]);
+      if constexpr (!A_EXACT) mma<bf16>(halves[half], a.low, b.high[2 * half], b.high[2 * half + 1]);
+      if constexpr (!B_EXACT) mma<bf16>(halves[half], a.high, b.low[2 * half], b.low[2 * half + 1]);
       mma<bf16>(halves[half], a.high, b.high[2 * half], b.high[2 * half + 1]);
     }
   }
@@ -52,8 +55,8 @@ struct Tile {
   }
 
   // A lane holds the same places of an a as of a product.
-  INLINE Operand as_a() const {
-    Operand a;
+  INLINE Operand<> as_a() const {
+    Operand<> a;
     UNROLL for (int word = 0; word < 4; word++) {
       const float* pair = &halves[word / 2][word % 2 * 2];
       SplitPair split = SplitPair::of(pair[0], pair[1]);
@@ -65,7 +68,7 @@ struct Tile {
 };
 
 // A row of tiles in shared memory.
-template <int COLUMNS>
+template <int COLUMNS, bool EXACT = false>
 struct alignas(VECTOR_BYTES) SplitMatrix {
   using Rows = SharedRows<COLUMNS * sizeof(bf16)>;
   char high[TILE * Rows::STRIDE];
@@ -84,30 +87,30 @@ struct alignas(VECTOR_BYTES) SplitMatrix {
     Vector<bf16, OCTET> low_parts;
     UNROLL for (int word = 0; word < OCTET / 2; word++) {
       SplitPair split = SplitPair::of(values[2 * word], values[2 * word + 1]);
-      high_parts.words[word] = split.high;
+      high_parts.words[word] = EXACT ? pack_upper_halves(values[2 * word], values[2 * word + 1]) : split.high;
       low_parts.words[word] = split.low;
     }
     int offset = Rows::offset(row, column * sizeof(bf16));
     high_parts.store(reinterpret_cast<bf16*>(high + offset));
-    low_parts.store(reinterpret_cast<bf16*>(low + offset));
+    if constexpr (!EXACT) low_parts.store(reinterpret_cast<bf16*>(low + offset));
   }
 
   // One tile, for the products tile * x, x * tile and x * transpose(tile). The whole warp calls these.
-  INLINE Operand on_left(int tile) const { return load<false>(tile, MatrixRow::of_a()); }
-  INLINE Operand on_right(int tile) const { return load<true>(tile, MatrixRow::of_a()); }
-  INLINE Operand transposed_on_right(int tile) const { return load<false>(tile, MatrixRow::of_two_octets()); }
+  INLINE Operand<EXACT> on_left(int tile) const { return load<false>(tile, MatrixRow::of_a()); }
+  INLINE Operand<EXACT> on_right(int tile) const { return load<true>(tile, MatrixRow::of_a()); }
+  INLINE Operand<EXACT> transposed_on_right(int tile) const { return load<false>(tile, MatrixRow::of_two_octets()); }
 
  private:
   template <bool TRANSPOSES>
-  INLINE Operand load(int tile, MatrixRow place) const {
+  INLINE Operand<EXACT> load(int tile, MatrixRow place) const {
     int offset = Rows::offset(place.row, tile * MMA_BYTES + place.byte);
-    Operand operand;
+    Operand<EXACT> operand;
     if constexpr (TRANSPOSES) {
       load_matrices_transposed(operand.high, high + offset);
-      load_matrices_transposed(operand.low, low + offset);
+      if constexpr (!EXACT) load_matrices_transposed(operand.low, low + offset);
     } else {
       load_matrices(operand.high, high + offset);
-      load_matrices(operand.low, low + offset);
+      if constexpr (!EXACT) load_matrices(operand.low, low + offset);
     }
     return operand;
   }
