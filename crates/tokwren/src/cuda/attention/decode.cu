@@ -8,6 +8,9 @@
 // of copies in shared memory. Each leaves a partial: the rows' maxima, sums and weighted values over the keys that it
 // saw. The block merges those, and a unit that spans blocks is merged again by the last of them to finish.
 //
+// A lone sequence needs no line, and each of its units has a row of the grid. If it is short, that row is a cluster,
+// whose blocks take turns at the tiles and merge in shared memory.
+//
 // Finding its share takes a block two dependent loads and more than a microsecond. So it does that while the kernel
 // before is still running, from whatever the lengths and page table then hold, and checks that guess while its first
 // keys are on their way. Nothing is written on a guess.
@@ -23,8 +26,6 @@ constexpr int WARP_BYTES = launcher::WARP_BYTES;        // of shared memory, for
 constexpr int MERGE_BATCH = launcher::MERGE_BATCH;      // the other blocks' partials that a thread has in flight
 constexpr bool GUESS = launcher::GUESS;                 // the share is found before the inputs are ready
 constexpr int BLOCKS_PER_SM = launcher::BLOCKS_PER_SM;  // that must have room for their registers
-
-constexpr bool PREFETCH = launcher::PREFETCH;
 
 constexpr int THREADS = WARPS * WARP_LANES;
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS;
@@ -107,12 +108,13 @@ INLINE bool attend_portion(const Args& args, Walk& walk, const Units& units, int
   int pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) pages[i] = turns.page_of_turn(args, i);
   if (walk.guessing) {
-    if constexpr (PREFETCH) turns.prefetch_ring(args, pages);
+    // A cluster only loses time by this.
+    if constexpr (CLUSTER == 1) turns.prefetch_ring(args, pages);
     await_inputs();
   }
 
   // Small loads go before the copies, or they would queue behind them: the pages and lengths that check a guess, the
-  // queries (which WarpRows reads), and the sinks that writing the rows will need.
+  // queries (which WarpRows reads), and the sinks and gates that writing the rows will need.
   int next_page = turns.page_of_turn(args, STAGES);
   int true_pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) true_pages[i] = walk.guessing ? turns.page_of_turn(args, i) : pages[i];

@@ -85,10 +85,9 @@ impl Rings {
         let sm_bytes = MOST_BLOCKS_PER_SM * device.shared_for(MOST_BLOCKS_PER_SM);
         let in_flight = (device.tuned("decode.kib", IN_FLIGHT_KIB) * KIB).min(sm_bytes);
         let most_bytes = in_flight.max(TOLERATED_BYTES).min(sm_bytes);
-        let least_stages = device.tuned("decode.least_stages", LEAST_STAGES);
-        let fitting_warps = (most_bytes / (least_stages * shape.tile_bytes())).max(1);
+        let fitting_warps = (most_bytes / (LEAST_STAGES * shape.tile_bytes())).max(1);
         let sm_warps = device.tuned("decode.sm_warps", MOST_WARPS).min(1 << fitting_warps.ilog2());
-        let stages = (in_flight / (sm_warps * shape.tile_bytes())).clamp(least_stages, MOST_STAGES);
+        let stages = (in_flight / (sm_warps * shape.tile_bytes())).clamp(LEAST_STAGES, MOST_STAGES);
         Self { sm_warps, stages }
     }
 }
@@ -129,11 +128,23 @@ impl Spread {
     }
 }
 
+/// The blocks of a cluster that takes a whole unit in the place of its splits, or 1. A cluster merges sooner than blocks
+/// that meet in the workspace, which pays while each warp has few tiles.
 fn cluster_blocks(device: &Device, shape: &Shape, units: usize, splits: usize, warps: usize) -> usize {
     const MOST_TURNS: usize = 3;
-    let most = splits.min(device.largest_cluster).min(3 * device.sms / (4 * units.max(1))).max(1);
-    let cluster = 1 << most.ilog2();
-    if shape.sequences == 1 && shape.tiles() <= MOST_TURNS * cluster * warps { cluster } else { 1 }
+    // A cluster needs SMs that lie side by side, so not all can be counted on.
+    let sms_of_unit = device.sms / (2 * units.max(1));
+    let blocks = 1 << splits.min(device.largest_cluster).min(sms_of_unit).max(1).ilog2();
+    if shape.sequences == 1 && shape.tiles() <= MOST_TURNS * blocks * warps { blocks } else { 1 }
+}
+
+/// Whether a call has one sequence, whose length alone says what its queries see.
+fn is_lone(plan: &AttentionPlan) -> bool {
+    let options = &plan.options;
+    plan.sequences == 1
+        && options.query_offsets.is_none()
+        && options.starts.is_none()
+        && options.query_positions.is_none()
 }
 
 #[derive(Debug)]
@@ -166,13 +177,11 @@ impl Decode {
         let useful_splits = if shape.tiles() <= unsplit { 1 } else { useful_splits(shape, rows, warps) };
         let room = (device.sms * blocks_per_sm).min(most_blocks(device));
         let Spread { blocks, splits } = Spread::choose(device, units, room, useful_splits);
-        let cluster = device.tuned("decode.cluster", cluster_blocks(device, shape, units, splits, warps));
-        let (blocks, splits, unsplit) = if cluster > 1 {
-            let splits = device.tuned("decode.cluster_splits", 1);
-            (units * splits * cluster, splits, device.tuned("decode.unsplit", unsplit))
-        } else {
-            (blocks, splits, unsplit)
-        };
+        // In a cluster, a block also has a partial of its own.
+        let fits_cluster = warps * warp_bytes + partial_bytes <= device.shared_for(blocks_per_sm);
+        let cluster = if fits_cluster { cluster_blocks(device, shape, units, splits, warps) } else { 1 };
+        let (blocks, splits, unsplit) =
+            if cluster > 1 { (units * cluster, 1, i32::MAX as usize) } else { (blocks, splits, unsplit) };
         // Starting a unit costs about half a filling of the rings. The units of one sequence need no such weighing.
         let unit_cost = if shape.sequences == 1 { 0 } else { device.tuned("decode.unit_cost", warps * stages / 2) };
         let sharing = Sharing { splits: splits as u32, unsplit: unsplit as u32, unit_cost: unit_cost as u32 };
@@ -182,10 +191,8 @@ impl Decode {
     pub fn launch(&self, device: &Device, plan: &AttentionPlan) -> Launch {
         // A block that is alone on its SM has the registers to read more partials at once.
         let merge_batch: usize = if self.blocks_per_sm == 1 { 16 } else { 8 };
-        let options = &plan.options;
-        let is_plain = options.query_offsets.is_none() && options.starts.is_none() && options.query_positions.is_none();
         let row = self.sharing.splits as usize * self.cluster;
-        let is_lone = plan.sequences == 1 && is_plain && self.blocks == self.units * row && device.allows("decode.lone");
+        let is_lone = is_lone(plan) && self.blocks == self.units * row;
         let constants = constants! {
             ..call::with_tile_constants(call::constants(plan), plan, device.allows("read_once")),
             ROWS: self.rows,
@@ -198,11 +205,10 @@ impl Decode {
             BLOCKS_PER_SM: self.blocks_per_sm,
             LONE: is_lone,
             CLUSTER: self.cluster,
-            PREFETCH: device.allows("decode.prefetch"),
         };
         let block_partial_bytes = if self.cluster > 1 { self.partial_bytes } else { 0 };
         let shared_bytes = self.warps * self.warp_bytes + block_partial_bytes;
-        let shared_bytes = if device.allows("decode.fill") { device.shared_to_fit_only(self.blocks_per_sm, shared_bytes) } else { shared_bytes };
+        let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, shared_bytes);
         let grid = Grid { shared_bytes, cluster: self.cluster, ..Grid::of_warps(self.blocks, self.warps) };
         let grid = if is_lone { Grid { blocks_x: row, blocks_y: self.units, ..grid } } else { grid };
         Launch { kernel: &KERNEL, constants, grid }
@@ -233,6 +239,7 @@ mod tests {
             Decode::choose(&Device::typical(90), &shape).blocks
         };
         assert_eq!(blocks(1, 128), 8);
+        assert_eq!(blocks(1, 1024), 64);
         assert_eq!(blocks(1, 1 << 17), 128);
         assert_eq!(blocks(16, 4096), 128);
     }

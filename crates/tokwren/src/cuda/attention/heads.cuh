@@ -69,6 +69,7 @@ struct CachePlace {
   template <int N>
   INLINE void store(u32 dimension, Vector<float, N> x) const {
     i64 offset = KEY_CHUNK ? dimension / KEY_CHUNK * chunk_stride + dimension % KEY_CHUNK : dimension;
-    if (start) Vector<Cache, N>::of([&](int i) { return sizeof(Cache) == 1 ? x[i] / scale : x[i]; }).store(start + offset);
+    if (start)
+      Vector<Cache, N>::of([&](int i) { return sizeof(Cache) == 1 ? x[i] / scale : x[i]; }).store(start + offset);
   }
 };

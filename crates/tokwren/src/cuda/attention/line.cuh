@@ -4,7 +4,7 @@
 #include "attention/tile.cuh"
 #include "primitives/cluster.cuh"
 
-constexpr int ROWS = launcher::ROWS;  // the most in a unit: 8 or 16
+constexpr int ROWS = launcher::ROWS;   // the most in a unit: 8 or 16
 constexpr bool LONE = launcher::LONE;  // there is one sequence, with no offsets, start or positions
 
 INLINE int own_cluster() { return (LONE ? blockIdx.y * gridDim.x + blockIdx.x : blockIdx.x) / CLUSTER; }
@@ -18,7 +18,7 @@ struct Units {
   int weight;  // of each, on the line
 
   INLINE Units(const Args& args, int index) : sequence(args, index) {
-    if (LONE || sequence.queries > 0 && sequence.queries <= args.most_queries) {
+    if (LONE || (sequence.queries > 0 && sequence.queries <= args.most_queries)) {
       count = args.kv_heads * ceil_div(sequence.rows(), ROWS);
       keys = sequence.visible(args, 0, sequence.queries);
     }

@@ -63,7 +63,7 @@ INLINE Piece<float> rotated(Piece<float> x, Floats cosines, Floats sines) {
 // The LANES that change the first PAIRS of a head's pairs, and rotate the first ROTATED.
 template <class T, class Gain, int LANES, int PAIRS, int ROTATED, bool NORMS>
 struct Team {
-  static constexpr int TURNS = PAIRS > 0 ? ceil_div(PAIRS, LANES * WIDTH) : 1;
+  static constexpr int TURNS = PAIRS > 0 ? ceil_div(PAIRS, LANES* WIDTH) : 1;
 
   int token;
   int head;
@@ -111,7 +111,8 @@ struct Team {
     float factor = NORMS ? inverse_rms(epsilon) : 1;
     if (is_spare) return;
     for_each_turn<PAIRS>([&](int turn, int pair) {
-      auto x = Piece<float>::of([&](int i) { return NORMS ? stored[turn][i] * factor * gains[turn][i] : stored[turn][i]; });
+      auto x =
+          Piece<float>::of([&](int i) { return NORMS ? stored[turn][i] * factor * gains[turn][i] : stored[turn][i]; });
       if (pair < ROTATED) x = rotated(x, cosines[turn], sines[turn]);
       UNROLL for (int vector = 0; vector < 2; vector++) store(dimension_of(pair, vector), x.vectors[vector]);
     });
@@ -187,6 +188,7 @@ KERNEL(write_cache, THREADS) {
     fill_half<ValueTeam>(args, value_block, heads.q_heads + heads.kv_heads, args.v_new, args.value_gain,
                          args.value_epsilon);
   } else {
+    // There are no heads, but the next kernel counts on this one having waited.
     await_inputs();
   }
 }

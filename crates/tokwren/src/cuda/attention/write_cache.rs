@@ -3,15 +3,14 @@
 use super::heads::{self, Heads};
 use crate::{
     Result,
-    cuda::runtime::{Constants, Grid, Kernel, Launch, Runtime, Tensor, VECTOR_BYTES, WARP_LANES, constants, twin},
-    layout::RawView,
+    cuda::runtime::{Constants, Grid, Kernel, Launch, Runtime, Tensor, WARP_LANES, constants, twin},
     ops::plans::CacheWritePlan,
 };
 
 const KERNEL: Kernel = Kernel { name: "write_cache", file: "attention/write_cache.cu" };
 const THREADS: usize = 128;
 /// The most pairs of dimensions that a lane takes together.
-const WIDEST: usize = 8;
+const WIDEST: usize = 4;
 
 twin! {
     struct Args {
@@ -42,12 +41,10 @@ fn width(plan: &CacheWritePlan) -> usize {
         views.extend([store.new.keys, store.new.values, store.cache.keys.view, store.cache.values.view]);
     }
     let fits = |width: usize| {
-        let is_aligned = |view: &RawView| view.vector_width() >= width.min(VECTOR_BYTES / view.dtype.size());
-        let is_divided = |view: &RawView| view.shape().last().is_some_and(|length| length.is_multiple_of(width));
         let has_whole_pieces = plan.dim.is_multiple_of(2 * width) && plan.v_dim.is_multiple_of(2 * width);
-        has_whole_pieces && views.iter().all(|view| is_aligned(view) && is_divided(view))
+        has_whole_pieces && views.iter().all(|view| view.vector_width() >= width)
     };
-    [WIDEST, WIDEST / 2, WIDEST / 4].into_iter().find(|&width| fits(width)).unwrap_or(1)
+    [WIDEST, WIDEST / 2].into_iter().find(|&width| fits(width)).unwrap_or(1)
 }
 
 /// Those that take the heads of one kind.
@@ -74,7 +71,7 @@ pub unsafe fn run(runtime: &Runtime, plan: &CacheWritePlan) -> Result<()> {
     let kv_heads = k_new.map_or(0, |keys| keys.shape()[1]);
     let rotated_pairs = plan.rotation.map_or(0, |rotation| rotation.cos.shape()[1]);
     let query_pairs = if query_gain.is_some() { plan.dim / 2 } else { rotated_pairs };
-    let width = width(plan).min(runtime.device.tuned("write_cache.width", WIDEST));
+    let width = width(plan);
     let queries = Teams::new(plan.tokens * q_heads, query_pairs / width);
     let keys = Teams::new(plan.tokens * kv_heads, plan.dim / 2 / width);
     let values = Teams::new(plan.tokens * kv_heads, plan.v_dim / 2 / width);

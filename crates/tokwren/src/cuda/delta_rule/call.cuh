@@ -14,7 +14,7 @@ constexpr int K_DIM = launcher::K_DIM;                 // the rows of a state
 constexpr int V_DIM = launcher::V_DIM;                 // its columns
 constexpr int BAND = launcher::BAND;                   // those that a block takes
 constexpr bool CYCLIC_HEADS = launcher::CYCLIC_HEADS;  // value heads take the key heads in turn
-constexpr bool RAW_GATES = launcher::RAW_GATES;  // `g` and `beta` are logits
+constexpr bool RAW_GATES = launcher::RAW_GATES;        // `g` and `beta` are logits
 
 constexpr int BANDS = ceil_div(V_DIM, BAND);
 // Rows from K_DIM on are zeros.
@@ -27,12 +27,12 @@ struct Args {
   Tensor<const X, 2> v;  // [tokens][v_heads], as are the next two
   Tensor<const G, 2> g;
   Tensor<const Beta, 2> beta;
-  Tensor<const Rate> rates;   // [v_heads], if those two are logits
+  Tensor<const Rate> rates;   // [v_heads], with RAW_GATES
   Tensor<const Bias> biases;  // the same
   Tensor<float, 3> states;    // [pool][v_heads][K_DIM]
   Tensor<Out, 2> out;         // [tokens][v_heads]
-  int long_run;   // runs of at least this many tokens are left to `chunks.cu`
-  float epsilon;  // what is added to the sum of the squares of a query or a key
+  int long_run;               // runs of at least this many tokens are left to `chunks.cu`
+  float epsilon;              // what is added to the sum of the squares of a query or a key
 };
 
 INLINE bool is_long(const Args& args, const Run& run) { return run.end - run.first >= args.long_run; }

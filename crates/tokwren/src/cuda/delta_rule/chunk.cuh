@@ -131,7 +131,8 @@ struct alignas(128) Chunk {
       of_queries.add_product(queries.on_left(tile), earlier_keys);
     }
     of_keys.for_each([&](int token, int earlier, float& dot) { dot *= key_factors[token] * key_factors[earlier]; });
-    of_queries.for_each([&](int token, int earlier, float& dot) { dot *= query_factors[token] * key_factors[earlier]; });
+    of_queries.for_each(
+        [&](int token, int earlier, float& dot) { dot *= query_factors[token] * key_factors[earlier]; });
     of_keys.for_each([&](int token, int earlier, float dot) { key_dots[token][earlier] = dot; });
     of_queries.for_each([&](int token, int earlier, float dot) { query_dots[token][earlier] = dot; });
   }

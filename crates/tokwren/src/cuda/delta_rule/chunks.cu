@@ -2,17 +2,18 @@
 // through one run after another.
 //
 // Two warps each hold 16 columns of the state, transposed, as sums of products. They go through a round of chunks,
-// while each of the other warps prepares one chunk of the next round.
+// while each of the other warps prepares one chunk of the next round. An SM's four schedulers take a block's warps in
+// turn, so the fifth and sixth stay idle, and leave the holding warps their schedulers and tensor cores.
 #include "delta_rule/chunk.cuh"
 #include "primitives/pipeline.cuh"
 #include "primitives/predicated.cuh"
 
 constexpr int ROUND = launcher::ROUND;              // chunks, and the warps that prepare them
 constexpr int CHUNK_BYTES = launcher::CHUNK_BYTES;  // the shared memory that each has
+constexpr int IDLE_WARPS = launcher::IDLE_WARPS;
 
 constexpr int HOLDING_WARPS = BAND / TILE;
-constexpr int IDLE_WARPS = launcher::IDLE_WARPS;
-constexpr int SCHEDULERS = 4;
+constexpr int SM_SCHEDULERS = 4;
 constexpr int THREADS = (HOLDING_WARPS + ROUND + IDLE_WARPS) * WARP_LANES;
 static_assert(BAND == WARP_LANES && sizeof(Chunk) <= CHUNK_BYTES);
 
@@ -59,12 +60,14 @@ struct State {
     }
     Tile errors = recalled;
     errors.for_each([&](int column, int token, float& error) {
-      error = chunk.values[token][first_column % BAND + column] - chunk.kept_of_state[token] * chunk.key_factors[token] * error;
+      error = chunk.values[token][first_column % BAND + column] -
+              chunk.kept_of_state[token] * chunk.key_factors[token] * error;
     });
     Tile written;
     written.add_product(errors.as_a(), chunk.corrections.transposed_on_right(0));
 
-    outputs.for_each([&](int, int token, float& output) { output *= chunk.kept_of_state[token] * chunk.query_factors[token]; });
+    outputs.for_each(
+        [&](int, int token, float& output) { output *= chunk.kept_of_state[token] * chunk.query_factors[token]; });
     outputs.add_product(written.as_a(), chunk.scores.transposed_on_right(0));
     write_outputs(args, tokens, outputs);
 
@@ -80,7 +83,8 @@ struct State {
   // Calls take(index, tile) with each tile of the state as it is after one of the chunk's tokens.
   template <class F>
   INLINE void after(const Chunk& chunk, Tile written, int last, F take) {
-    written.for_each([&](int, int token, float& value) { value *= chunk.kept_of_token[last][token] * chunk.key_factors[token]; });
+    written.for_each(
+        [&](int, int token, float& value) { value *= chunk.kept_of_token[last][token] * chunk.key_factors[token]; });
     Operand<> kept = written.as_a();
     UNROLL for (int tile = 0; tile < ROW_TILES; tile++) {
       // Tensor cores round their sums towards zero, which would add up in a state that they kept themselves.
@@ -149,8 +153,8 @@ KERNEL(delta_chunks, THREADS, 1) {
     if (run.slot == NO_SLOT || !is_long(args, run)) continue;
     if (warp() < HOLDING_WARPS) {
       hold(args, {run}, head, first_column + warp() * TILE);
-    } else if (warp() < SCHEDULERS || warp() >= SCHEDULERS + IDLE_WARPS) {
-      int index = warp() - HOLDING_WARPS - (warp() < SCHEDULERS ? 0 : IDLE_WARPS);
+    } else if (warp() < SM_SCHEDULERS || warp() >= SM_SCHEDULERS + IDLE_WARPS) {
+      int index = warp() - HOLDING_WARPS - (warp() < SM_SCHEDULERS ? 0 : IDLE_WARPS);
       prepare(args, {run}, index, head, first_column);
     }
     __syncthreads();

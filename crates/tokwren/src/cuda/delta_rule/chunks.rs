@@ -11,6 +11,7 @@ const KERNEL: Kernel = Kernel { name: "delta_chunks", file: "delta_rule/chunks.c
 
 const CHUNK: usize = 16;
 const HOLDING_WARPS: usize = 2;
+const SM_SCHEDULERS: usize = 4;
 /// Preparing a chunk is about three times the work of going through one.
 const LONGEST_ROUND: usize = 4;
 /// A warp holds 16 columns of every row in registers.
@@ -37,7 +38,8 @@ pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args) -> Result<()> {
     let device = &runtime.device;
     let chunk_bytes = chunk_bytes(plan);
     let round = LONGEST_ROUND.min(device.shared_bytes / (2 * chunk_bytes));
-    let idle_warps = if round > HOLDING_WARPS && device.allows("delta.idle") { HOLDING_WARPS } else { 0 };
+    // See `chunks.cu`.
+    let idle_warps = if HOLDING_WARPS + round > SM_SCHEDULERS { HOLDING_WARPS } else { 0 };
     let constants = constants! {
         ..call::constants(plan),
         WIDTH: plan.qkv.vector_width().min(OCTET),
@@ -48,7 +50,11 @@ pub unsafe fn run(runtime: &Runtime, plan: &Rule, args: &Args) -> Result<()> {
     // Most runs may be short, so blocks go through several, and there are only enough to fill the card.
     let bands = call::bands(plan);
     let blocks_y = (device.sms / bands).min(plan.runs.sequences).max(1);
-    let grid = Grid { blocks_y, shared_bytes: 2 * round * chunk_bytes, ..Grid::of_warps(bands, HOLDING_WARPS + round + idle_warps) };
+    let grid = Grid {
+        blocks_y,
+        shared_bytes: 2 * round * chunk_bytes,
+        ..Grid::of_warps(bands, HOLDING_WARPS + round + idle_warps)
+    };
     // SAFETY: the arguments are those of a validated plan.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, args) }
 }

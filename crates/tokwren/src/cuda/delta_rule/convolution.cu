@@ -89,7 +89,8 @@ KERNEL(convolution, THREADS) {
   int column = min(own_column, args.columns - 1);
   int run_index = blockIdx.x / args.parts;
   Part part{.index = int(blockIdx.x % args.parts), .history = {column}};
-  // The runs are rarely the work of the kernel just before. So loads set out on a guess, which is checked as they travel.
+  // The runs are rarely the work of the kernel just before. So loads set out on a guess, which is checked as they
+  // travel.
   Run run = args.runs.at(run_index);
   if (part.index == 0) prefetch_filter(args, run, column);
   part.find(args, run);

@@ -22,7 +22,8 @@ struct Args {
 KERNEL(gated_norm, THREADS) {
   // This is too short to hide the start of the next op.
   release_successor();
-  if (threadIdx.x * SECTOR_BYTES < DIM * sizeof(Gain)) prefetch_line(args.gain + threadIdx.x * SECTOR_BYTES / sizeof(Gain));
+  if (threadIdx.x * SECTOR_BYTES < DIM * sizeof(Gain))
+    prefetch_line(args.gain + threadIdx.x * SECTOR_BYTES / sizeof(Gain));
   await_inputs();
   int token = blockIdx.x;
   int head = blockIdx.y * (THREADS / WARP_LANES) + warp();

@@ -127,7 +127,8 @@ struct State {
     });
   }
 
-  // Goes past a token, and gives its outputs. Those follow from the old state too, so the warps meet only once.
+  // Goes past a token, and gives its outputs. Those follow from the old state too, so the warps meet only once. The
+  // whole block calls this.
   INLINE Columns advance(Token& token) {
     Columns own_recalled = dots(token.key);
     Columns own_read = dots(token.query);
@@ -139,7 +140,8 @@ struct State {
 
     auto [decay, beta] = token.gates;
     Columns recalled = sum_of_warps(token.recalled);
-    Columns delta = Columns::of([&](int i) { return (token.values[column_in_band() + i] - decay * recalled[i]) * beta; });
+    Columns delta =
+        Columns::of([&](int i) { return (token.values[column_in_band() + i] - decay * recalled[i]) * beta; });
     UNROLL for (int row = 0; row < ROWS; row++) {
       float key = token.key[first_row() + row];
       UNROLL for (int i = 0; i < COLUMNS; i++) values[row][i] = values[row][i] * decay + key * delta[i];

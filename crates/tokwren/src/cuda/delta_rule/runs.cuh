@@ -23,7 +23,7 @@ struct Runs {
   int tokens;
   int sequences;
   int tokens_each;  // of the sequences, if there are no offsets
-  int pool;  // the slots that there are
+  int pool;         // the slots that there are
 
   INLINE int checked(int slot) const { return u32(slot) < pool ? slot : NO_SLOT; }
 

@@ -1,6 +1,6 @@
 // Products of 16 x 16 tiles on the tensor cores, for values that need more than bf16's precision. Each value is split
-// into two bf16 parts, and three of the four products of parts keep 16 bits. Values that came as bf16 are EXACT in their
-// high parts, which spares the products of the low ones.
+// into two bf16 parts, and three of the four products of parts keep 16 bits. Values that came as bf16 are EXACT in
+// their high parts, which spares the products of the low ones.
 #pragma once
 #include "primitives/mma.cuh"
 
