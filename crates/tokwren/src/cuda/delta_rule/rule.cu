@@ -4,6 +4,7 @@
 //
 // Tokens come in batches. Each warp prepares one in shared memory, and then all warps go through them all.
 #include "delta_rule/call.cuh"
+#include "primitives/async.cuh"
 
 constexpr int WARPS = launcher::WARPS;
 constexpr int BLOCKS_PER_SM = launcher::BLOCKS_PER_SM;  // that must have room for their registers
@@ -114,9 +115,18 @@ struct State {
   using Stored = Vector<float, STATE_WIDTH>;
   float values[ROWS][COLUMNS] = {};
 
-  INLINE void load(const Args& args, int slot) {
-    for_each_stored(args, slot, [&](int row, int column, const float* at) {
-      Stored stored = Stored::load(at);
+  // Plain loads land in L1, of which too little is left beside shared memory to keep memory busy.
+  static INLINE void fetch(const Args& args, int slot) {
+    for_each_stored(args, slot,
+                    [](int row, int column, const float* at) { copy_async<sizeof(Stored)>(landing(row, column), at); });
+    commit_copies();
+  }
+
+  // Takes what this thread has fetched from the same slot.
+  INLINE void receive(const Args& args, int slot) {
+    await_copies<0>();
+    for_each_stored(args, slot, [&](int row, int column, const float*) {
+      Stored stored = Stored::load(landing(row, column));
       UNROLL for (int i = 0; i < STATE_WIDTH; i++) values[row][column + i] = stored[i];
     });
   }
@@ -151,6 +161,11 @@ struct State {
   }
 
  private:
+  static INLINE float* landing(int row, int column) {
+    __shared__ Columns room[ROWS][THREADS];
+    return &room[row][threadIdx.x].words[column];
+  }
+
   // Of each column with a query or a key, over the warp's rows.
   INLINE Columns dots(const float* vector) const {
     return Columns::of([&](int i) {
@@ -186,8 +201,7 @@ KERNEL(delta_rule, THREADS, BLOCKS_PER_SM) {
     await_inputs();
   }
   Run run = own_run(args);
-  State state;
-  if (is_ours(args, run)) state.load(args, run.source);
+  if (is_ours(args, run)) State::fetch(args, run.source);
   if constexpr (CONVOLVED) {
     if constexpr (RAW_GATES) {
       prefetch_line(args.rates.at(own_head()));
@@ -200,12 +214,14 @@ KERNEL(delta_rule, THREADS, BLOCKS_PER_SM) {
   }
   if (!is_ours(args, run)) return;
 
+  State state;
   Inputs inputs;
   if (run.first + warp() < run.end) inputs.load(args, run.first + warp());
   ROLLED for (int first = run.first; first < run.end; first += WARPS) {
     int own_token = first + warp();
     if (own_token < run.end) batch[warp()].prepare(args, inputs);
     if (own_token + WARPS < run.end) inputs.load(args, own_token + WARPS);
+    if (first == run.first) state.receive(args, run.source);
     __syncthreads();
     ROLLED for (int i = 0; i < min(WARPS, run.end - first); i++) {
       write_outputs(args, first + i, state.advance(batch[i]));
