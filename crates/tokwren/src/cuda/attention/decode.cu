@@ -18,6 +18,7 @@
 // The calls go up the file: the kernel, run_share, run_unit, then attend_portion and finish. Read line.cuh first, for
 // Units, Walk and Portion. Args is in call.cuh, and decode.rs chooses the `launcher::` constants.
 #include "attention/partial.cuh"
+#include "primitives/cluster.cuh"
 #include "primitives/prefetch.cuh"
 
 constexpr int WARPS = launcher::WARPS;
@@ -29,6 +30,7 @@ constexpr int BLOCKS_PER_SM = launcher::BLOCKS_PER_SM;  // that must have room f
 
 constexpr int THREADS = WARPS * WARP_LANES;
 constexpr int CLUSTER_WARPS = CLUSTER * WARPS;
+static_assert(LONE || CLUSTER == 1);
 static_assert(WARP_BYTES >= PARTIAL_BYTES && WARP_BYTES >= STAGES * TILE_BYTES);
 
 INLINE char* memory_of_warp(int index) { return shared_memory + index * WARP_BYTES; }
@@ -151,73 +153,75 @@ INLINE bool arrives_last(u32* arrivals, int blocks) {
 
 INLINE Partial& partial_of_warp(int index) { return *reinterpret_cast<Partial*>(memory_of_warp(index)); }
 
-// Only a block in a cluster of several has room for this, after its warps' memory.
-INLINE Partial& partial_of_block(int rank) { return in_block(rank, partial_of_warp(WARPS)); }
-
-// The blocks of a cluster take its rows in turn. Calls use(row, dimension) for every fourth dimension of this block's.
-template <class Use>
-INLINE void for_each_own_four(int rows, Use use) {
-  int own_rows = ceil_div(rows - cluster_rank() + CLUSTER, CLUSTER) - 1;
-  for_each_four<THREADS>(own_rows, [&](int own, int dimension) { use(own * CLUSTER + cluster_rank(), dimension); });
-}
-
-// Merges the cluster's partials, and writes the unit's rows unless other clusters have yet to finish theirs.
+// Merges the warps' partials, and writes the unit's rows unless other blocks have yet to finish theirs.
 INLINE void finish(const Args& args, const Sequence& sequence, int kv_head, int first_row, int rows,
                    const Portion& portion) {
-  // Only the units at the ends of a share can be split. So a cluster has two partials in the workspace: the first for a
-  // unit that an earlier cluster started, and the second for one that it starts itself.
-  auto of_cluster = [&](int cluster) -> Partial& {
-    bool starts = cluster == portion.first_cluster;
-    return reinterpret_cast<Partial*>(args.merging.partials)[2 * cluster + (starts ? 1 : 0)];
+  // Only the units at the ends of a share can be split. So a block has two partials in the workspace: the first for a
+  // unit that an earlier block started, and the second for one that it starts itself.
+  auto of_block = [&](int block) -> Partial& {
+    bool starts = block == portion.first_block;
+    return reinterpret_cast<Partial*>(args.merging.partials)[2 * block + (starts ? 1 : 0)];
   };
   auto destination = [&](int row) { return Destination(args, sequence, kv_head, first_row + row); };
 
-  if constexpr (CLUSTER > 1) {
-    for_each_four<THREADS>(rows, [&](int row, int dimension) {
-      Four four;
-      four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
-      four.store(partial_of_warp(WARPS), row, dimension);
-    });
-    __syncwarp();
-    cluster_sync();
-  }
-  for_each_own_four(rows, [&](int row, int dimension) {
+  for_each_four<THREADS>(rows, [&](int row, int dimension) {
     Four four;
-    if constexpr (CLUSTER > 1) {
-      four.merge<CLUSTER>(row, dimension, CLUSTER, partial_of_block);
-    } else {
-      four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
-    }
-    if (portion.clusters == 1) {
+    four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
+    if (portion.blocks == 1) {
       four.write(args, destination(row), dimension);
     } else {
-      four.store(of_cluster(own_cluster()), row, dimension);
+      four.store(of_block(own_block()), row, dimension);
     }
   });
-  // The partials must stay until they have been read.
-  __syncwarp();
-  cluster_arrive();
-  u32* arrivals = args.merging.arrivals + portion.first_cluster * CLUSTER + cluster_rank();
-  if (portion.clusters == 1) {
-    if constexpr (CLUSTER == 1) __syncthreads();
-  } else if (arrives_last(arrivals, portion.clusters)) {
-    for_each_own_four(rows, [&](int row, int dimension) {
-      Destination to = destination(row);
-      Four four;
-      four.merge<MERGE_BATCH>(row, dimension, portion.clusters,
-                              [&](int i) -> Partial& { return of_cluster(portion.first_cluster + i); });
-      four.write(args, to, dimension);
-    });
+  if (portion.blocks == 1) {
+    // The next unit's copies will overwrite the partials.
+    __syncthreads();
+    return;
   }
+  if (!arrives_last(args.merging.arrivals + portion.first_block, portion.blocks)) return;
+  for_each_four<THREADS>(rows, [&](int row, int dimension) {
+    Destination to = destination(row);
+    Four four;
+    four.merge<MERGE_BATCH>(row, dimension, portion.blocks,
+                            [&](int i) -> Partial& { return of_block(portion.first_block + i); });
+    four.write(args, to, dimension);
+  });
+}
+
+// The same for a cluster, which has the whole unit. Its blocks take the rows in turn.
+INLINE void finish_in_cluster(const Args& args, const Sequence& sequence, int kv_head, int first_row, int rows) {
+  // A block's own partial lies after its warps' memory.
+  Partial& own_partial = partial_of_warp(WARPS);
+  for_each_four<THREADS>(rows, [&](int row, int dimension) {
+    Four four;
+    four.merge<WARPS>(row, dimension, WARPS, partial_of_warp);
+    four.store(own_partial, row, dimension);
+  });
   __syncwarp();
-  cluster_wait();
+  cluster_sync();
+
+  int own_rows = ceil_div(max(rows - cluster_rank(), 0), CLUSTER);
+  for_each_four<THREADS>(own_rows, [&](int own, int dimension) {
+    int row = own * CLUSTER + cluster_rank();
+    Four four;
+    four.merge<CLUSTER>(row, dimension, CLUSTER, [&](int rank) -> Partial& { return in_block(rank, own_partial); });
+    four.write(args, Destination(args, sequence, kv_head, first_row + row), dimension);
+  });
+  // No block may end while its partial is being read.
+  __syncwarp();
+  cluster_meet();
 }
 
 // Does this block's portion of one of the current sequence's units, if it has one. It returns false on a wrong guess.
 INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit) {
   Portion portion;
-  bool has_portion = LONE ? portion.find_in_row(args, units) : portion.find(args, walk, units, unit);
-  if (!has_portion) return true;
+  if constexpr (CLUSTER > 1) {
+    portion = {.begin = 0, .end = units.tiles};
+  } else if constexpr (LONE) {
+    if (!portion.find_in_row(args, units)) return true;
+  } else {
+    if (!portion.find(args, walk, units, unit)) return true;
+  }
   // A sequence's units are [unit_in_head][kv_head]. Most have one in each head, and are spared the division.
   int unit_in_head = unit < args.kv_heads ? 0 : u32(unit) / args.kv_heads;
   int kv_head = unit - unit_in_head * args.kv_heads;
@@ -225,7 +229,11 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
   int rows = min(ROWS, units.sequence.rows() - first_row);
   if (!attend_portion(args, walk, units, kv_head, first_row, portion)) return false;
   __syncthreads();
-  finish(args, units.sequence, kv_head, first_row, rows, portion);
+  if constexpr (CLUSTER > 1) {
+    finish_in_cluster(args, units.sequence, kv_head, first_row, rows);
+  } else {
+    finish(args, units.sequence, kv_head, first_row, rows, portion);
+  }
   return true;
 }
 
@@ -233,8 +241,8 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
 INLINE bool run_share(const Args& args, bool guessing) {
   if (args.sequences > WARP_LANES) prefetch_lengths(args);
   Walk walk{.total = Line::measure(args, 0).total, .guessing = guessing};
-  walk.share = ceil_div(walk.total, gridDim.x / CLUSTER);
-  int begin = own_cluster() * walk.share;
+  walk.share = ceil_div(walk.total, gridDim.x);
+  int begin = blockIdx.x * walk.share;
   int end = begin + walk.share;
   auto size_of = [&](int index) { return Units(args, index).size(); };
   // This also moves walk.place to where that sequence starts on the line.

@@ -157,6 +157,7 @@ pub struct Decode {
     warp_bytes: usize,
     blocks_per_sm: usize,
     blocks: usize,
+    /// The blocks that take each unit instead, if the sequence is lone and this is more than 1.
     cluster: usize,
     units: usize,
     pub sharing: Sharing,
@@ -180,8 +181,6 @@ impl Decode {
         // In a cluster, a block also has a partial of its own.
         let fits_cluster = warps * warp_bytes + partial_bytes <= device.shared_for(blocks_per_sm);
         let cluster = if fits_cluster { cluster_blocks(device, shape, units, splits, warps) } else { 1 };
-        let (blocks, splits, unsplit) =
-            if cluster > 1 { (units * cluster, 1, i32::MAX as usize) } else { (blocks, splits, unsplit) };
         // Starting a unit costs about half a filling of the rings. The units of one sequence need no such weighing.
         let unit_cost = if shape.sequences == 1 { 0 } else { device.tuned("decode.unit_cost", warps * stages / 2) };
         let sharing = Sharing { splits: splits as u32, unsplit: unsplit as u32, unit_cost: unit_cost as u32 };
@@ -191,8 +190,9 @@ impl Decode {
     pub fn launch(&self, device: &Device, plan: &AttentionPlan) -> Launch {
         // A block that is alone on its SM has the registers to read more partials at once.
         let merge_batch: usize = if self.blocks_per_sm == 1 { 16 } else { 8 };
-        let row = self.sharing.splits as usize * self.cluster;
-        let is_lone = is_lone(plan) && self.blocks == self.units * row;
+        let cluster = if is_lone(plan) { self.cluster } else { 1 };
+        let unit_blocks = if cluster > 1 { cluster } else { self.sharing.splits as usize };
+        let has_unit_rows = cluster > 1 || (is_lone(plan) && self.blocks == self.units * unit_blocks);
         let constants = constants! {
             ..call::with_tile_constants(call::constants(plan), plan, device.allows("read_once")),
             ROWS: self.rows,
@@ -203,14 +203,14 @@ impl Decode {
             MERGE_BATCH: merge_batch,
             GUESS: device.dependent_launch && device.allows("decode.guess"),
             BLOCKS_PER_SM: self.blocks_per_sm,
-            LONE: is_lone,
-            CLUSTER: self.cluster,
+            LONE: has_unit_rows,
+            CLUSTER: cluster,
         };
-        let block_partial_bytes = if self.cluster > 1 { self.partial_bytes } else { 0 };
+        let block_partial_bytes = if cluster > 1 { self.partial_bytes } else { 0 };
         let shared_bytes = self.warps * self.warp_bytes + block_partial_bytes;
         let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, shared_bytes);
-        let grid = Grid { shared_bytes, cluster: self.cluster, ..Grid::of_warps(self.blocks, self.warps) };
-        let grid = if is_lone { Grid { blocks_x: row, blocks_y: self.units, ..grid } } else { grid };
+        let (blocks_x, blocks_y) = if has_unit_rows { (unit_blocks, self.units) } else { (self.blocks, 1) };
+        let grid = Grid { blocks_y, shared_bytes, cluster, ..Grid::of_warps(blocks_x, self.warps) };
         Launch { kernel: &KERNEL, constants, grid }
     }
 }
@@ -232,6 +232,19 @@ mod tests {
     }
 
     #[test]
+    fn only_one_short_sequence_takes_clusters() {
+        let cluster = |sequences, keys| {
+            let cache = DType::BF16;
+            let shape = Shape { dim: 64, cache, sequences, kv_heads: 8, rows: 8, keys, batch_invariant: false };
+            Decode::choose(&Device::typical(90), &shape).cluster
+        };
+        assert_eq!(cluster(1, 1024), 8);
+        assert_eq!(cluster(1, 128), 1);
+        assert_eq!(cluster(1, 1 << 17), 1);
+        assert_eq!(cluster(2, 1024), 1);
+    }
+
+    #[test]
     fn only_long_contexts_are_split() {
         let blocks = |sequences, keys| {
             let cache = DType::BF16;
@@ -239,7 +252,6 @@ mod tests {
             Decode::choose(&Device::typical(90), &shape).blocks
         };
         assert_eq!(blocks(1, 128), 8);
-        assert_eq!(blocks(1, 1024), 64);
         assert_eq!(blocks(1, 1 << 17), 128);
         assert_eq!(blocks(16, 4096), 128);
     }

@@ -1,13 +1,10 @@
-// The line of work that the decode kernel's clusters share: all units end to end, each weighed by its tiles of keys. A
+// The line of work that the decode kernel's blocks share: all units end to end, each weighed by its tiles of keys. A
 // unit is some rows of one sequence and KV head.
 #pragma once
 #include "attention/tile.cuh"
-#include "primitives/cluster.cuh"
 
 constexpr int ROWS = launcher::ROWS;   // the most in a unit: 8 or 16
 constexpr bool LONE = launcher::LONE;  // there is one sequence, with no offsets, start or positions
-
-INLINE int own_cluster() { return (LONE ? blockIdx.y * gridDim.x + blockIdx.x : blockIdx.x) / CLUSTER; }
 
 // A sequence's units, which are all alike.
 struct Units {
@@ -24,7 +21,7 @@ struct Units {
     }
     tiles = TileSource{.keys = keys}.tiles();
     weight = max(tiles + args.sharing.unit_cost, 1);
-    // Whole multiples of the splits make equal sequences divide exactly at the edges of clusters.
+    // Whole multiples of the splits make equal sequences divide exactly at the edges of blocks.
     if (args.sharing.splits > 1) weight = round_up(weight, args.sharing.splits);
   }
 
@@ -49,7 +46,7 @@ struct Line {
   }
 };
 
-// This cluster's share of the line, and how far along it is.
+// This block's share of the line, and how far along it is.
 struct Walk {
   int total;
   int share;
@@ -65,34 +62,36 @@ struct Walk {
   }
 };
 
-// This cluster's part of one unit.
+// A lone sequence's grid has a row for each unit. Any other has one row.
+INLINE int own_block() { return LONE ? blockIdx.y * gridDim.x + blockIdx.x : blockIdx.x; }
+
+// This block's part of one unit.
 struct Portion {
   int begin;  // tiles
   int end;
-  int first_cluster;  // of those that share the unit
-  int clusters;
+  int first_block;  // of those that share the unit
+  int blocks;
 
-  // Whether there is one, if the clusters in a row of the grid share the unit.
+  // Whether there is one, if the blocks in a row of the grid share the unit.
   INLINE bool find_in_row(const Args& args, const Units& units) {
-    int place = blockIdx.x / CLUSTER;
     int share = units.tiles;
-    clusters = 1;
+    blocks = 1;
     if (units.tiles > args.sharing.unsplit && args.sharing.splits > 1) {
       share = ceil_div(units.tiles, args.sharing.splits);
-      clusters = ceil_div(units.tiles, share);
+      blocks = ceil_div(units.tiles, share);
     }
-    first_cluster = own_cluster() - place;
-    begin = place * share;
+    first_block = own_block() - blockIdx.x;
+    begin = blockIdx.x * share;
     end = min(begin + share, units.tiles);
-    return place < clusters;
+    return blockIdx.x < blocks;
   }
 
-  // Whether there is one. A short unit goes whole to the cluster in whose share it starts.
+  // Whether there is one. A short unit goes whole to the block in whose share it starts.
   INLINE bool find(const Args& args, const Walk& walk, const Units& units, int unit) {
     int place = walk.place + unit * units.weight;
-    int offset = own_cluster() * walk.share - place;
-    first_cluster = own_cluster();
-    clusters = 1;
+    int offset = blockIdx.x * walk.share - place;
+    first_block = blockIdx.x;
+    blocks = 1;
     begin = max(offset, 0);
     end = min(offset + walk.share, units.tiles);
     if (units.tiles <= args.sharing.unsplit) {
@@ -101,9 +100,9 @@ struct Portion {
     } else if (begin >= end) {
       return false;
     } else if (begin > 0 || end < units.tiles) {
-      first_cluster = u32(place) / walk.share;
-      int last_cluster = u32(place + units.tiles - 1) / walk.share;
-      clusters = last_cluster - first_cluster + 1;
+      first_block = u32(place) / walk.share;
+      int last_block = u32(place + units.tiles - 1) / walk.share;
+      blocks = last_block - first_block + 1;
     }
     return true;
   }
