@@ -128,6 +128,25 @@ impl Spread {
     }
 }
 
+/// The blocks of a cluster that takes a whole unit in the place of its splits, or 1. A cluster merges sooner than blocks
+/// that meet in the workspace, which pays while each warp has few tiles.
+fn cluster_blocks(device: &Device, shape: &Shape, units: usize, splits: usize, warps: usize) -> usize {
+    const MOST_TURNS: usize = 3;
+    // A cluster needs SMs that lie side by side, so not all can be counted on.
+    let sms_of_unit = device.sms / (2 * units.max(1));
+    let blocks = 1 << splits.min(device.largest_cluster).min(sms_of_unit).max(1).ilog2();
+    if shape.sequences == 1 && shape.tiles() <= MOST_TURNS * blocks * warps { blocks } else { 1 }
+}
+
+/// Whether a call has one sequence, whose length alone says what its queries see.
+fn is_lone(plan: &AttentionPlan) -> bool {
+    let options = &plan.options;
+    plan.sequences == 1
+        && options.query_offsets.is_none()
+        && options.starts.is_none()
+        && options.query_positions.is_none()
+}
+
 #[derive(Debug)]
 pub struct Decode {
     rows: usize,
@@ -138,6 +157,9 @@ pub struct Decode {
     warp_bytes: usize,
     blocks_per_sm: usize,
     blocks: usize,
+    /// The blocks that take each unit instead, if the sequence is lone and this is more than 1.
+    cluster: usize,
+    units: usize,
     pub sharing: Sharing,
 }
 
@@ -156,15 +178,21 @@ impl Decode {
         let useful_splits = if shape.tiles() <= unsplit { 1 } else { useful_splits(shape, rows, warps) };
         let room = (device.sms * blocks_per_sm).min(most_blocks(device));
         let Spread { blocks, splits } = Spread::choose(device, units, room, useful_splits);
+        // In a cluster, a block also has a partial of its own.
+        let fits_cluster = warps * warp_bytes + partial_bytes <= device.shared_for(blocks_per_sm);
+        let cluster = if fits_cluster { cluster_blocks(device, shape, units, splits, warps) } else { 1 };
         // Starting a unit costs about half a filling of the rings. The units of one sequence need no such weighing.
         let unit_cost = if shape.sequences == 1 { 0 } else { device.tuned("decode.unit_cost", warps * stages / 2) };
         let sharing = Sharing { splits: splits as u32, unsplit: unsplit as u32, unit_cost: unit_cost as u32 };
-        Self { rows, warps, stages, partial_bytes, warp_bytes, blocks_per_sm, blocks, sharing }
+        Self { rows, warps, stages, partial_bytes, warp_bytes, blocks_per_sm, blocks, cluster, units, sharing }
     }
 
     pub fn launch(&self, device: &Device, plan: &AttentionPlan) -> Launch {
         // A block that is alone on its SM has the registers to read more partials at once.
         let merge_batch: usize = if self.blocks_per_sm == 1 { 16 } else { 8 };
+        let cluster = if is_lone(plan) { self.cluster } else { 1 };
+        let unit_blocks = if cluster > 1 { cluster } else { self.sharing.splits as usize };
+        let has_unit_rows = cluster > 1 || (is_lone(plan) && self.blocks == self.units * unit_blocks);
         let constants = constants! {
             ..call::with_tile_constants(call::constants(plan), plan, device.allows("read_once")),
             ROWS: self.rows,
@@ -175,9 +203,15 @@ impl Decode {
             MERGE_BATCH: merge_batch,
             GUESS: device.dependent_launch && device.allows("decode.guess"),
             BLOCKS_PER_SM: self.blocks_per_sm,
+            LONE: has_unit_rows,
+            CLUSTER: cluster,
         };
-        let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, self.warps * self.warp_bytes);
-        Launch { kernel: &KERNEL, constants, grid: Grid { shared_bytes, ..Grid::of_warps(self.blocks, self.warps) } }
+        let block_partial_bytes = if cluster > 1 { self.partial_bytes } else { 0 };
+        let shared_bytes = self.warps * self.warp_bytes + block_partial_bytes;
+        let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, shared_bytes);
+        let (blocks_x, blocks_y) = if has_unit_rows { (unit_blocks, self.units) } else { (self.blocks, 1) };
+        let grid = Grid { blocks_y, shared_bytes, cluster, ..Grid::of_warps(blocks_x, self.warps) };
+        Launch { kernel: &KERNEL, constants, grid }
     }
 }
 
@@ -195,6 +229,19 @@ mod tests {
                 assert!((1..=most_blocks(&device)).contains(&decode.blocks), "{shape:?} {decode:?}");
             }
         }
+    }
+
+    #[test]
+    fn only_one_short_sequence_takes_clusters() {
+        let cluster = |sequences, keys| {
+            let cache = DType::BF16;
+            let shape = Shape { dim: 64, cache, sequences, kv_heads: 8, rows: 8, keys, batch_invariant: false };
+            Decode::choose(&Device::typical(90), &shape).cluster
+        };
+        assert_eq!(cluster(1, 1024), 8);
+        assert_eq!(cluster(1, 128), 1);
+        assert_eq!(cluster(1, 1 << 17), 1);
+        assert_eq!(cluster(2, 1024), 1);
     }
 
     #[test]

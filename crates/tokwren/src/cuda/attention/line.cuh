@@ -3,7 +3,8 @@
 #pragma once
 #include "attention/tile.cuh"
 
-constexpr int ROWS = launcher::ROWS;  // the most in a unit: 8 or 16
+constexpr int ROWS = launcher::ROWS;   // the most in a unit: 8 or 16
+constexpr bool LONE = launcher::LONE;  // there is one sequence, with no offsets, start or positions
 
 // A sequence's units, which are all alike.
 struct Units {
@@ -14,7 +15,7 @@ struct Units {
   int weight;  // of each, on the line
 
   INLINE Units(const Args& args, int index) : sequence(args, index) {
-    if (sequence.queries > 0 && sequence.queries <= args.most_queries) {
+    if (LONE || (sequence.queries > 0 && sequence.queries <= args.most_queries)) {
       count = args.kv_heads * ceil_div(sequence.rows(), ROWS);
       keys = sequence.visible(args, 0, sequence.queries);
     }
@@ -55,10 +56,14 @@ struct Walk {
   // Whether the current sequence is really what it seemed to be, and where.
   INLINE bool holds(const Args& args, const Units& units) const {
     Units now(args, units.sequence.index);
+    if constexpr (LONE) return now.sequence == units.sequence;
     Line line = args.sequences == 1 ? Line{now.size(), 0} : Line::measure(args, units.sequence.index);
     return line.total == total && line.before == place && now.sequence == units.sequence && now.keys == units.keys;
   }
 };
+
+// A lone sequence's grid has a row for each unit. Any other has one row.
+INLINE int own_block() { return LONE ? blockIdx.y * gridDim.x + blockIdx.x : blockIdx.x; }
 
 // This block's part of one unit.
 struct Portion {
@@ -66,6 +71,20 @@ struct Portion {
   int end;
   int first_block;  // of those that share the unit
   int blocks;
+
+  // Whether there is one, if the blocks in a row of the grid share the unit.
+  INLINE bool find_in_row(const Args& args, const Units& units) {
+    int share = units.tiles;
+    blocks = 1;
+    if (units.tiles > args.sharing.unsplit && args.sharing.splits > 1) {
+      share = ceil_div(units.tiles, args.sharing.splits);
+      blocks = ceil_div(units.tiles, share);
+    }
+    first_block = own_block() - blockIdx.x;
+    begin = blockIdx.x * share;
+    end = min(begin + share, units.tiles);
+    return blockIdx.x < blocks;
+  }
 
   // Whether there is one. A short unit goes whole to the block in whose share it starts.
   INLINE bool find(const Args& args, const Walk& walk, const Units& units, int unit) {
