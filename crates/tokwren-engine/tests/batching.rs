@@ -210,6 +210,23 @@ fn a_cache_that_fills_the_memory_has_the_models_whole_context() {
     assert!(engine.cache_tokens() > 100 * engine.context());
 }
 
+#[test]
+fn a_sequence_outgrows_each_short_page_table() {
+    const LONG_CONTEXT: usize = 3200;
+    let mut tiny = Tiny::new();
+    tiny.config["max_position_embeddings"] = LONG_CONTEXT.into();
+    let mut options = options(1);
+    options.context = Some(LONG_CONTEXT);
+    let mut cpu = tokwren::Cpu::with_threads(1).unwrap();
+    let mut engine = Engine::load(&mut cpu, &tiny.open(), &options).unwrap();
+    let tokens = random_ids(&mut Rng::with_seed(1), LONG_CONTEXT - 1);
+    let in_chunks = engine.score(&tokens, false).unwrap();
+    let stepwise = engine.score(&tokens, true).unwrap();
+    for (position, (step, chunk)) in stepwise.iter().zip(&in_chunks).enumerate() {
+        assert!((step - chunk).abs() < 1e-3, "at {position}, {step} against {chunk}");
+    }
+}
+
 on_each_back_end! {
     many_prompts_pass_through_a_small_cache_as_if_alone,
     prompts_with_states_do_so_too,

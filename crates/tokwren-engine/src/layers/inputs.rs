@@ -7,6 +7,10 @@ use tokwren::{Backend, Buffer, DType, Result, View, ViewMut};
 use super::mirror::Mirror;
 use crate::schedule::{ByKind, Kind, Limits, PAGE, Step};
 
+/// Attention chooses its kernels by the keys that a page table has room for, and has quicker ones for one short sequence.
+/// So a step of one token is shown only the first of these that holds its keys. Each costs a recording.
+pub(super) const SHORT_TABLE_KEYS: [usize; 2] = [1536, 3072];
+
 /// All that decides which ops a step issues, and on what memory.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub(super) struct Shape {
@@ -18,17 +22,24 @@ pub(super) struct Shape {
     pub draws: usize,
     /// Sampling is then left out of the step, to be issued later.
     pub is_steered: bool,
+    /// The keys that the page tables are cut to, if they are.
+    pub table_keys: Option<usize>,
 }
 
 impl Shape {
     pub fn of(step: &Step) -> Self {
         let counts = step.rows.iter().map(|row| row.positions.len());
+        let table_keys = match &step.rows[..] {
+            [row] if row.positions.len() == 1 => SHORT_TABLE_KEYS.into_iter().find(|&keys| row.positions.end <= keys),
+            _ => None,
+        };
         Self {
             tokens: counts.clone().sum(),
             rows: step.rows.len(),
             max_queries: counts.max().unwrap_or(0),
             draws: step.rows.len() + step.drafts(),
             is_steered: step.rows.iter().any(|row| row.is_steered),
+            table_keys,
         }
     }
 
@@ -194,7 +205,8 @@ impl<B: Backend> Inputs<B> {
         let places = Places::new(shape.tokens, shape.rows, shape.draws);
         let integers = |place: &Range<usize>| self.words.view().narrow(0, place.clone());
         let floats = |place: &Range<usize>| integers(place)?.cast(DType::F32);
-        let width = self.table_width;
+        let width = shape.table_keys.map_or(self.table_width, |keys| self.table_width.min(keys / PAGE));
+        let table = |kind| self.tables[kind].view().strided(0, &[shape.rows, width], &[self.table_width, 1]);
         let used = self.first_id - shape.draws..self.first_id + shape.tokens;
         let (status, ids) = self.statuses_and_ids.view_mut().narrow(0, used)?.split(0, shape.draws)?;
         Ok(Views {
@@ -209,7 +221,7 @@ impl<B: Backend> Inputs<B> {
             last_tokens: integers(&places.last_tokens)?,
             next_positions: integers(&places.next_positions)?,
             query_offsets: integers(&places.query_offsets)?,
-            tables: ByKind::try_from_fn(|kind| self.tables[kind].view().strided(0, &[shape.rows, width], &[width, 1]))?,
+            tables: ByKind::try_from_fn(table)?,
             temperature: floats(&places.temperature)?,
             top_k: integers(&places.top_k)?,
             top_p: floats(&places.top_p)?,

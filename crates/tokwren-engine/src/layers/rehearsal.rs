@@ -10,7 +10,7 @@ use tokwren::{Backend, Result};
 
 use super::{
     forward::Forward,
-    inputs::{Inputs, Shape},
+    inputs::{Inputs, SHORT_TABLE_KEYS, Shape},
     memory::LEAST_LOGIT_ROWS,
     steering::Places,
 };
@@ -71,7 +71,7 @@ impl<B: Backend> Rehearsal<B> {
     fn rehearse_draws(&self, forward: &mut Forward<B>, inputs: &mut Inputs<B>) -> Result<()> {
         let understudy = &self.understudy;
         for draws in (1..=self.most_draws()).rev() {
-            let shape = Shape { tokens: draws, rows: 1, max_queries: draws, draws, is_steered: false };
+            let shape = Shape { draws, ..shape(draws, 1, draws) };
             forward.step_through(0..0, understudy, shape, inputs.views(shape)?)?;
             forward.draw(understudy, shape, inputs.views(shape)?, Some(&Places::of_masks(draws)))?;
         }
@@ -98,13 +98,18 @@ fn longest_row(limits: &Limits) -> usize {
 
 /// A step whose rows draw once each.
 fn shape(tokens: usize, rows: usize, max_queries: usize) -> Shape {
-    Shape { tokens, rows, max_queries, draws: rows, is_steered: false }
+    Shape { tokens, rows, max_queries, draws: rows, is_steered: false, table_keys: None }
+}
+
+/// One token of a sequence that is still short.
+fn short_shapes() -> Vec<Shape> {
+    SHORT_TABLE_KEYS.map(|keys| Shape { table_keys: Some(keys), ..shape(1, 1, 1) }).to_vec()
 }
 
 /// What a first request is likeliest to need, which with few cores must not wait behind the rest.
 fn first_shapes(limits: &Limits) -> Vec<Shape> {
     let prompt = SHORT_PROMPT_TOKENS.min(longest_row(limits));
-    vec![shape(1, 1, 1), shape(prompt, 1, prompt)]
+    [short_shapes(), vec![shape(prompt, 1, prompt)]].concat()
 }
 
 /// The largest are first. Their kernels take longest to compile, and would otherwise end with most cores idle.
