@@ -22,6 +22,7 @@ twin! {
         prepared: usize,
         lists: Lists,
         inputs_per_token: u32,
+        slots_per_input: u32,
         epsilon: f32,
     }
 }
@@ -45,23 +46,25 @@ pub unsafe fn run(
     scratch: &mut Scratch,
 ) -> Result<RawView> {
     let operands = Operands::of(plan);
-    let inputs_per_token = if order.is_some() { plan.slots() } else { plan.x.shape()[1] };
-    let rows = plan.tokens() * inputs_per_token;
+    let inputs_per_token = plan.x.shape()[1];
+    let rows_per_token = if order.is_some() { plan.slots() } else { inputs_per_token };
     let columns = plan.weights.columns;
     let args = Args {
         x: plan.x.into(),
         gain: plan.norm.map_or(0, |norm| norm.gain.address),
-        prepared: scratch.take(scratch_bytes(rows, columns)),
+        prepared: scratch.take(scratch_bytes(plan.tokens() * rows_per_token, columns)),
         lists: order.unwrap_or_default(),
         inputs_per_token: inputs_per_token as u32,
+        slots_per_input: (rows_per_token / inputs_per_token) as u32,
         epsilon: plan.norm.map_or(0.0, |norm| norm.epsilon),
     };
     let threads = threads_for(columns);
     let constants = constants!(..operands.constants(plan), THREADS: threads, SORTED: order.is_some());
+    let grid = Grid::new(plan.tokens() * inputs_per_token, threads);
     // SAFETY: the arguments are those of a validated plan, and the scratch holds every part of every row.
-    unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid: Grid::new(rows, threads) }, &args)? };
+    unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, &args)? };
 
-    let shape = [plan.tokens(), inputs_per_token, operands.row_length()];
+    let shape = [plan.tokens(), rows_per_token, operands.row_length()];
     let whole = RawView::contiguous(args.prepared, operands.dtype, &shape)?;
     Ok(whole.with_axes(&[whole.axis(0), whole.axis(1), Axis::contiguous(columns)]))
 }

@@ -22,27 +22,37 @@ struct Args {
 using Places = int[WARPS][BINS];
 
 struct BinnedSlot {
-  u32 listed;
-  u32 bin;  // BINS, past the last slot
+  u32 number;  // by token, and then by its place in that
+  u32 bin;     // BINS, past the last slot
 
   INLINE BinnedSlot() {}
 
-  // Slots are numbered by token, and then by their place in it.
-  INLINE BinnedSlot(const Args& args, u32 number, u32 end) {
-    u32 token = number / TOP_K;
-    u32 slot = number % TOP_K;
-    listed = token * SLOT_STRIDE + slot;
-    bin = number >= end ? BINS : expert_or_stray(args.ids(token, slot), EXPERTS);
+  INLINE BinnedSlot(const Args& args, u32 number, u32 end) : number(number) {
+    bin = number >= end ? BINS : expert_or_stray(args.ids(number / TOP_K, number % TOP_K), EXPERTS);
   }
 
   INLINE bool exists() const { return bin < BINS; }
+
+  INLINE void list_at(const Args& args, int place) const {
+    args.lists.add_slot(place, number / TOP_K, number % TOP_K, TOP_K);
+  }
+
+  // The lanes that have the same bin. A vote for each bit is far quicker than __match_any_sync.
+  INLINE u32 peers() const {
+    u32 peers = ALL_LANES;
+    UNROLL for (u32 bit = 1; bit <= BINS; bit *= 2) {
+      u32 have_bit = __ballot_sync(ALL_LANES, bin & bit);
+      peers &= bin & bit ? have_bit : ~have_bit;
+    }
+    return peers;
+  }
 };
 
 INLINE int lanes_before(u32 lanes) { return __popc(lanes & ((1u << lane()) - 1)); }
 
 // Up to 32 slots need no counts: each lane finds its peers, which have the same expert.
 INLINE void group_in_warp(const Args& args, BinnedSlot own) {
-  u32 peers = __match_any_sync(ALL_LANES, own.bin);
+  u32 peers = own.peers();
   int size = __popc(peers);
   int ahead = lanes_before(peers);
   int end = warp_scan(ahead == 0 ? size : 0);
@@ -55,11 +65,11 @@ INLINE void group_in_warp(const Args& args, BinnedSlot own) {
     Group group = {.expert = int(own.bin), .first = place, .count = min(size - ahead, args.group_size)};
     args.lists.groups->list[lanes_before(leaders)] = group;
   }
-  if (own.exists()) args.lists.slots[place] = own.listed;
+  if (own.exists()) own.list_at(args, place);
   if (lane() == 0) args.lists.groups->count = __popc(leaders);
 }
 
-// Calls use(listed slot, place) for the slots from `begin` up to `end`, counting up this warp's places as it goes.
+// Calls use(slot, place) for the slots from `begin` up to `end`, counting up this warp's places as it goes.
 template <class Use>
 INLINE void deal(const Args& args, int (&places)[BINS], int begin, int end, Use use) {
   constexpr int BATCH = 4;
@@ -68,11 +78,11 @@ INLINE void deal(const Args& args, int (&places)[BINS], int begin, int end, Use 
     UNROLL for (int i = 0; i < BATCH; i++) batch[i] = BinnedSlot(args, first + i * WARP_LANES + lane(), end);
     UNROLL for (int i = 0; i < BATCH && first + i * WARP_LANES < end; i++) {
       BinnedSlot own = batch[i];
-      u32 peers = __match_any_sync(ALL_LANES, own.bin);
+      u32 peers = own.peers();
       int ahead = lanes_before(peers);
       int place = own.exists() ? places[own.bin] + ahead : 0;
       __syncwarp();
-      if (own.exists()) use(own.listed, place);
+      if (own.exists()) use(own, place);
       if (own.exists() && ahead == 0) places[own.bin] = place + __popc(peers);
       __syncwarp();
     }
@@ -148,9 +158,9 @@ KERNEL(group_ids, THREADS) {
     return;
   }
   // The first deal only counts.
-  deal(args, places[me], begin, end, [](int, int) {});
+  deal(args, places[me], begin, end, [](BinnedSlot, int) {});
   __syncthreads();
   list_groups(args, places, me);
   __syncthreads();
-  deal(args, places[me], begin, end, [&](int listed, int place) { args.lists.slots[place] = listed; });
+  deal(args, places[me], begin, end, [&](BinnedSlot slot, int place) { slot.list_at(args, place); });
 }

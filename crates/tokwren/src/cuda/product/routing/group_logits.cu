@@ -30,7 +30,7 @@ INLINE void list(const Args& args, const u32 (&tokens_of)[PADDED_EXPERTS], int t
     int end = slots_before + warp_scan(slots);
     int from_token_on = __popc(tokens >> token);
     int place = from_lane(own_expert, end - from_token_on);
-    if (has_slot && own_expert / WARP_LANES == round) args.lists.slots[place] = token * SLOT_STRIDE + lane();
+    if (has_slot && own_expert / WARP_LANES == round) args.lists.add_slot(place, token, lane(), TOP_K);
     slots_before = from_lane(LAST_LANE, end);
     if (token > 0) continue;
 

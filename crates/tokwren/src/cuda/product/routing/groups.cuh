@@ -19,7 +19,13 @@ struct Groups {
 
 struct Lists {
   Groups* groups;
-  int* slots;  // every one, strays too, with those of a group side by side
+  int* slots;   // every one, strays too, with those of a group side by side
+  int* places;  // [tokens][slots per token]: where each is in that list
+
+  INLINE void add_slot(int place, int token, int slot, int slots_per_token) const {
+    slots[place] = token * SLOT_STRIDE + slot;
+    places[token * slots_per_token + slot] = place;
+  }
 
   // Lists the groups of an expert's slots, from `index` on. They are equal in size, which pads them least.
   INLINE void add_groups(int index, int count, Group slots) const {

@@ -34,18 +34,23 @@ twin! {
     pub struct Lists {
         groups: usize,
         slots: usize,
+        places: usize,
     }
 }
 
 impl Lists {
     pub fn take(scratch: &mut Scratch, slots: Slots) -> Self {
         let count = slots.count();
-        Self { groups: scratch.take(group_list_bytes(count)), slots: scratch.take(slot_list_bytes(count)) }
+        Self {
+            groups: scratch.take(group_list_bytes(count)),
+            slots: scratch.take(slot_list_bytes(count)),
+            places: scratch.take(slot_list_bytes(count)),
+        }
     }
 }
 
 pub fn scratch_bytes(slots: usize) -> usize {
-    Scratch::room(&[group_list_bytes(slots), slot_list_bytes(slots)])
+    Scratch::room(&[group_list_bytes(slots), slot_list_bytes(slots), slot_list_bytes(slots)])
 }
 
 fn group_list_bytes(slots: usize) -> usize {
