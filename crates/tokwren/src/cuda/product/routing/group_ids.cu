@@ -1,4 +1,5 @@
-// Groups slots by expert, in one block: a stable counting sort in which each warp takes a run of the slots.
+// Groups slots by expert: a stable counting sort in which each warp takes a run of the slots. Counting is far cheaper
+// than listing, so each block counts the other blocks' slots for itself, and none waits for another.
 #include "product/routing/groups.cuh"
 
 constexpr int EXPERTS = launcher::EXPERTS;
@@ -18,8 +19,10 @@ struct Args {
   int list_strays;  // slots whose ids are out of range get groups too
 };
 
-// For each warp and bin: first how many slots it has there, and then where the next of them goes.
-using Places = int[WARPS][BINS];
+// For each run and bin: first how many slots it has there, and then where the next of them goes. The runs are all
+// earlier blocks' slots, those of each warp, and all later blocks'.
+constexpr int RUNS = WARPS + 2;
+using Places = int[RUNS][BINS];
 
 struct BinnedSlot {
   u32 number;  // by token, and then by its place in that
@@ -89,6 +92,18 @@ INLINE void deal(const Args& args, int (&places)[BINS], int begin, int end, Use 
   }
 }
 
+// The whole block counts the slots from `begin` up to `end`, in any order.
+INLINE void count_slots(const Args& args, int (&counts)[BINS], int begin, int end) {
+  constexpr int BATCH = 8;
+  ROLLED for (int first = begin; first < end; first += BATCH * THREADS) {
+    BinnedSlot batch[BATCH];
+    UNROLL for (int i = 0; i < BATCH; i++) batch[i] = BinnedSlot(args, first + i * THREADS + threadIdx.x, end);
+    UNROLL for (BinnedSlot slot : batch) {
+      if (slot.exists()) atomicAdd(&counts[slot.bin], 1);
+    }
+  }
+}
+
 struct Tally {
   int slots;
   int groups;
@@ -123,7 +138,7 @@ INLINE void list_groups(const Args& args, Places& places, int me) {
   };
   Tally own = {};
   UNROLL for (int i = 0; i < OWN_BINS && bin_of(i) < BINS; i++) {
-    UNROLL for (auto& of_warp : places) sizes[i] += of_warp[bin_of(i)];
+    UNROLL for (auto& of_run : places) sizes[i] += of_run[bin_of(i)];
     own.slots += sizes[i];
     own.groups += groups_in(i);
   }
@@ -131,26 +146,26 @@ INLINE void list_groups(const Args& args, Places& places, int me) {
   Tally before = sum_before(own, me);
   UNROLL for (int i = 0; i < OWN_BINS && bin_of(i) < BINS; i++) {
     int bin = bin_of(i);
-    args.lists.add_groups(before.groups, groups_in(i), {.expert = bin, .first = before.slots, .count = sizes[i]});
+    Group slots = {.expert = bin, .first = before.slots, .count = sizes[i]};
+    if (blockIdx.x == 0) args.lists.add_groups(before.groups, groups_in(i), slots);
     before.groups += groups_in(i);
-    UNROLL for (auto& of_warp : places) {
-      int count = of_warp[bin];
-      of_warp[bin] = before.slots;
+    UNROLL for (auto& of_run : places) {
+      int count = of_run[bin];
+      of_run[bin] = before.slots;
       before.slots += count;
     }
   }
-  if (threadIdx.x == THREADS - 1) args.lists.groups->count = before.groups;
+  if (blockIdx.x == 0 && threadIdx.x == THREADS - 1) args.lists.groups->count = before.groups;
 }
 
 KERNEL(group_ids, THREADS) {
   __shared__ Places places;
   int me = warp();
   int slots = args.tokens * TOP_K;
-  int run = round_up(ceil_div(slots, WARPS), WARP_LANES);
-  int begin = min(me * run, slots);
-  int end = min(begin + run, slots);
-  for (int bin = lane(); bin < BINS; bin += WARP_LANES) places[me][bin] = 0;
-  __syncwarp();
+  int run = round_up(ceil_div(slots, gridDim.x * WARPS), WARP_LANES);
+  auto start_of = [&](int warp) { return min((int(blockIdx.x) * WARPS + warp) * run, slots); };
+  for (int i = threadIdx.x; i < RUNS * BINS; i += THREADS) places[i / BINS][i % BINS] = 0;
+  __syncthreads();
   await_inputs();
 
   if (slots <= WARP_LANES) {
@@ -158,9 +173,11 @@ KERNEL(group_ids, THREADS) {
     return;
   }
   // The first deal only counts.
-  deal(args, places[me], begin, end, [](BinnedSlot, int) {});
+  deal(args, places[1 + me], start_of(me), start_of(me + 1), [](BinnedSlot, int) {});
+  count_slots(args, places[0], 0, start_of(0));
+  count_slots(args, places[RUNS - 1], start_of(WARPS), slots);
   __syncthreads();
   list_groups(args, places, me);
   __syncthreads();
-  deal(args, places[me], begin, end, [&](BinnedSlot slot, int place) { slot.list_at(args, place); });
+  deal(args, places[1 + me], start_of(me), start_of(me + 1), [&](BinnedSlot slot, int place) { slot.list_at(args, place); });
 }

@@ -3,7 +3,7 @@
 use super::groups::{Lists, Slots};
 use crate::{
     Result,
-    cuda::runtime::{Grid, Kernel, Launch, Runtime, Tensor, constants, twin},
+    cuda::runtime::{Device, Grid, Kernel, Launch, Runtime, Tensor, WARP_LANES, constants, twin},
     layout::RawView,
 };
 
@@ -34,6 +34,11 @@ fn warps_for(slots: Slots) -> usize {
     usize::min(wanted, fitting)
 }
 
+/// So many that a thread lists about one slot.
+fn blocks_for(device: &Device, slots: Slots, warps: usize) -> usize {
+    slots.count().div_ceil(warps * WARP_LANES).clamp(1, device.tuned("group.blocks", device.sms))
+}
+
 pub unsafe fn run(runtime: &Runtime, slots: Slots, ids: RawView, list_strays: bool, lists: Lists) -> Result<()> {
     let args = Args {
         ids: ids.into(),
@@ -44,6 +49,7 @@ pub unsafe fn run(runtime: &Runtime, slots: Slots, ids: RawView, list_strays: bo
     };
     let warps = warps_for(slots);
     let constants = constants!(EXPERTS: slots.experts, TOP_K: slots.top_k, WARPS: warps);
+    let grid = Grid::of_warps(blocks_for(&runtime.device, slots, warps), warps);
     // SAFETY: the arguments are those of a validated plan, and the lists have a group and a place for each slot.
-    unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid: Grid::of_warps(1, warps) }, &args) }
+    unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, &args) }
 }

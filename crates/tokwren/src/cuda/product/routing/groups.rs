@@ -17,7 +17,7 @@ pub struct Slots {
 }
 
 impl Slots {
-    fn count(self) -> usize {
+    pub fn count(self) -> usize {
         self.tokens * self.top_k
     }
 
