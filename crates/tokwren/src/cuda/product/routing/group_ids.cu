@@ -179,5 +179,6 @@ KERNEL(group_ids, THREADS) {
   __syncthreads();
   list_groups(args, places, me);
   __syncthreads();
-  deal(args, places[1 + me], start_of(me), start_of(me + 1), [&](BinnedSlot slot, int place) { slot.list_at(args, place); });
+  deal(args, places[1 + me], start_of(me), start_of(me + 1),
+       [&](BinnedSlot slot, int place) { slot.list_at(args, place); });
 }

@@ -36,7 +36,7 @@ fn warps_for(slots: Slots) -> usize {
 
 /// So many that a thread lists about one slot.
 fn blocks_for(device: &Device, slots: Slots, warps: usize) -> usize {
-    slots.count().div_ceil(warps * WARP_LANES).clamp(1, device.tuned("group.blocks", device.sms))
+    slots.count().div_ceil(warps * WARP_LANES).clamp(1, device.sms)
 }
 
 pub unsafe fn run(runtime: &Runtime, slots: Slots, ids: RawView, list_strays: bool, lists: Lists) -> Result<()> {
