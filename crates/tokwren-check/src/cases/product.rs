@@ -130,6 +130,33 @@ fn random_split(rng: &mut Rng) -> Product {
     problem.with("bias", Array::normal(rng, DType::F32, &[rows], 1.0))
 }
 
+/// 16-bit weights and activations, with so few results that an H100 gives each block one patch of them.
+fn random_patches(rng: &mut Rng) -> Product {
+    let dtype = pick(rng, &[DType::BF16, DType::F16]);
+    let swiglu = pick(rng, &[None, None, Some(SwiGlu::SILU)]);
+    let outputs = pick(rng, &[1, 4]) * rng.usize(130..400);
+    let rows = if swiglu.is_some() { 2 * outputs } else { outputs };
+    let shape = DenseShape { tokens: rng.usize(65..600), rows, columns: pick(rng, &[40, 1000, 4104]) };
+    let mut problem = Product::dense(rng, shape, dtype, 1.0, WeightFormat::Plain(dtype));
+    problem.swiglu = swiglu;
+    problem.out = pick_float(rng);
+    if rng.bool() {
+        problem.residual = Some(Array::normal(rng, problem.out, &problem.out_shape(), 1.0));
+    }
+    problem.with("bias", Array::normal(rng, DType::F32, &[rows], 1.0))
+}
+
+/// More units than an H100 has SMs, added to an f32 residual or through SwiGLU, with a last unit that is not whole.
+fn many_units(rng: &mut Rng, swiglu: Option<SwiGlu>) -> Product {
+    let shape = DenseShape { tokens: 1300, rows: 4400, columns: 520 };
+    let mut problem = Product { swiglu, ..Product::dense(rng, shape, DType::BF16, 1.0, WeightFormat::BF16) };
+    if swiglu.is_none() {
+        problem.out = DType::F32;
+        problem.residual = Some(Array::normal(rng, problem.out, &problem.out_shape(), 1.0));
+    }
+    problem
+}
+
 /// The second token has a NaN, which must reach no other.
 pub fn nan_token(rng: &mut Rng, tokens: usize, format: WeightFormat) -> Product {
     let shape = DenseShape { tokens, rows: 40, columns: 96usize.next_multiple_of(format.column_multiple()) };
@@ -168,6 +195,7 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         add_dense(suite, "many-columns", DenseShape { tokens: 6, rows: 40, columns: 70_000 }, dtype);
         add_dense(suite, "prompt", DenseShape { tokens: 700, rows: 9000, columns: 128 }, dtype);
         add_dense(suite, "split-few-tokens", DenseShape { tokens: 7, rows: 528, columns: 17_000 }, dtype);
+        add_dense(suite, "widest-patches", DenseShape { tokens: 1024, rows: 4600, columns: 320 }, dtype);
         add_dense(suite, "no-tokens", DenseShape { tokens: 0, rows: 8, columns: 8 }, dtype).launches_no_kernel();
     }
     for (tokens, format) in [(5, WeightFormat::Mxfp4), (150, WeightFormat::Mxfp4), (5, WeightFormat::BF16)] {
@@ -180,6 +208,9 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     });
     suite.random("product/dense", 24, |rng| random(rng, Kind::Dense, &RANDOM_FORMATS));
     suite.random("product/split", 6, random_split);
+    suite.random("product/patches", 10, random_patches);
+    suite.case("product/many-units-residual", |rng| many_units(rng, None));
+    suite.case("product/many-units-swiglu", |rng| many_units(rng, Some(SwiGlu::SILU)));
     suite.random("product/experts", 24, |rng| random(rng, Kind::Experts, &RANDOM_FORMATS));
     for (name, kind, count) in [("dense", Kind::Dense, 6), ("experts", Kind::Experts, 2)] {
         suite.random(&format!("product/{name}-gelu"), count, move |rng| random_gelu(rng, kind));

@@ -27,6 +27,14 @@ struct Corner {
   int outer = 0;
 };
 
+// Operands 0 to 6 are the same for every kind of copy.
+#define COPY_BOX(options, more, ...)                                                                 \
+  asm volatile("cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes" options \
+               " [%0], [%1, {%2, %3, %4, %5}], [%6]" more ";" ::"r"(shared_address(to)),             \
+               "l"(this), "r"(corner.column), "r"(corner.row), "r"(corner.inner), "r"(corner.outer), \
+               "r"(landed.address())__VA_OPT__(, ) __VA_ARGS__                                       \
+               : "memory")
+
 // A tensor and the size of its boxes, from `tensor_map.rs`. A box lands as WgmmaRows. What lies outside the tensor
 // becomes zeros, and its bytes count too.
 struct alignas(64) TensorMap {
@@ -34,28 +42,28 @@ struct alignas(64) TensorMap {
 
   INLINE void prefetch() const { asm volatile("prefetch.tensormap [%0];" ::"l"(this) : "memory"); }
 
+  INLINE void copy(void* to, Corner corner, Barrier& landed) const { COPY_BOX("", ""); }
+
   INLINE void copy(void* to, Corner corner, Barrier& landed, CachePolicy policy) const {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-        "l"(this), "r"(corner.column), "r"(corner.row), "r"(corner.inner), "r"(corner.outer), "r"(landed.address()),
-        "l"(policy.bits)
-        : "memory");
+    COPY_BOX(".L2::cache_hint", ", %7", "l"(policy.bits));
   }
 
-  // To the same place, and the same barrier, in each of a cluster's BLOCKS.
+  // To the same place, and the same barrier, in the blocks of a cluster that have a bit in `ranks`.
+  INLINE void copy_to_blocks(u16 ranks, void* to, Corner corner, Barrier& landed) const {
+    COPY_BOX(".multicast::cluster", ", %7", "h"(ranks));
+  }
+
+  INLINE void copy_to_blocks(u16 ranks, void* to, Corner corner, Barrier& landed, CachePolicy policy) const {
+    COPY_BOX(".multicast::cluster.L2::cache_hint", ", %7, %8", "h"(ranks), "l"(policy.bits));
+  }
+
+  // The same, in each of a cluster's BLOCKS.
   template <int BLOCKS>
   INLINE void broadcast(void* to, Corner corner, Barrier& landed) const {
     if constexpr (BLOCKS == 1) {
       copy(to, corner, landed, CachePolicy::of(false));
     } else {
-      constexpr u16 EVERY_BLOCK = (1 << BLOCKS) - 1;
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.multicast::cluster"
-          " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(shared_address(to)),
-          "l"(this), "r"(corner.column), "r"(corner.row), "r"(corner.inner), "r"(corner.outer), "r"(landed.address()),
-          "h"(EVERY_BLOCK)
-          : "memory");
+      copy_to_blocks((1 << BLOCKS) - 1, to, corner, landed);
     }
   }
 };

@@ -25,6 +25,18 @@ struct Tour {
   int box_rows;  // the inputs that one copy brings
 };
 
+// How the blocks of `hopper/patches.cu` share a dense product, and the size of their rings.
+struct Patches {
+  int tokens;  // of a patch
+  int rows;
+  // The logarithms of a cluster's blocks along each axis. The first two are 0 or 1.
+  int row_bits;
+  int token_bits;
+  int split_bits;
+  int ring_stages;
+  int read_once;  // L2 should drop the weights first
+};
+
 // The weights of the next product, of which this one starts some on their way to L2.
 struct Onward {
   const char* weights;
@@ -55,4 +67,5 @@ struct Args {
   Onward onward;
   Splits splits;
   Tour tour;
+  Patches patches;
 };

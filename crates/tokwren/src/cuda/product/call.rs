@@ -61,6 +61,20 @@ twin! {
 }
 
 twin! {
+    /// `Patches` of `call.cuh`.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Patches {
+        pub tokens: u32,
+        pub rows: u32,
+        pub row_bits: u32,
+        pub token_bits: u32,
+        pub split_bits: u32,
+        pub ring_stages: u32,
+        pub read_once: u32,
+    }
+}
+
+twin! {
     /// `Onward` of `call.cuh`.
     #[derive(Clone, Copy, Debug, Default)]
     pub struct Onward {
@@ -95,6 +109,7 @@ twin! {
         pub onward: Onward,
         splits: Splits,
         tour: Tour,
+        patches: Patches,
     }
 }
 
@@ -127,6 +142,7 @@ impl Args {
             onward: Onward::default(),
             splits: Splits { partials: 0, arrivals: 0 },
             tour: Tour::default(),
+            patches: Patches::default(),
         }
     }
 
@@ -136,6 +152,10 @@ impl Args {
 
     pub fn with_tour(self, tour: Tour) -> Self {
         Self { tour, ..self }
+    }
+
+    pub fn with_patches(self, patches: Patches) -> Self {
+        Self { patches, ..self }
     }
 }
 

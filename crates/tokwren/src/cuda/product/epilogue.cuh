@@ -59,13 +59,18 @@ struct Epilogue {
     if (row < args.rows) store<IN_MEMORY>(args, out, results<IN_MEMORY>(args, out, sums, true), true);
   }
 
-  // The two halves of that, which have no branches, so that a thread with many results can overlap them. Nothing is
-  // read or written unless it is `wanted`. With SwiGLU, the one result is `even`.
-  template <bool IN_MEMORY>
-  INLINE RowPair results(const Args& args, const Out* out, RowPair sums, bool wanted) const {
+  // Without the residual. With SwiGLU, the one result is `even`.
+  INLINE RowPair own_results(const Args& args, RowPair sums) const {
     float even = sums.even + widen(bias[0]);
     float odd = sums.odd + widen(bias[1]);
-    RowPair results = {scaled(args, SWIGLU ? swiglu(args.swiglu, even, odd) : even), SWIGLU ? 0 : scaled(args, odd)};
+    return {scaled(args, SWIGLU ? swiglu(args.swiglu, even, odd) : even), SWIGLU ? 0 : scaled(args, odd)};
+  }
+
+  // The two halves of write_outputs, which have no branches, so that a thread with many results can overlap them.
+  // Nothing is read or written unless it is `wanted`.
+  template <bool IN_MEMORY>
+  INLINE RowPair results(const Args& args, const Out* out, RowPair sums, bool wanted) const {
+    RowPair results = own_results(args, sums);
     if constexpr (ACCUMULATE && !(IN_MEMORY && STORES_PAIRS)) {
       results.even += widen(wanted ? out[output_of(row)] : Out{});
       if constexpr (!SWIGLU) results.odd += widen(wanted && has_odd_row(args) ? out[row + 1] : Out{});

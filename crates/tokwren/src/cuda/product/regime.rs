@@ -53,7 +53,7 @@ impl Regime {
         let leaves_room = 2 * tokens.next_power_of_two() * plan.weights.columns * OPERAND_BYTES <= device.shared_bytes;
         let prefers_stream = tokens < device.tuned("strips.tokens", STRIPS_TOKENS) && leaves_room;
         if let Some(regime) = if prefers_stream { stream.or(strips) } else { strips.or(stream) } {
-            return regime;
+            return regime.or_patches(device, plan);
         }
         if suits_hopper(device, plans, tokens, 0) {
             return Self::Hopper(Hopper::dense(device, plan));
@@ -73,6 +73,22 @@ impl Regime {
             return Self::Hopper(Hopper::experts(device, plan, typical_slots));
         }
         Self::tiled(device, plans, typical_slots, true)
+    }
+
+    /// Strips and streams read one side many times. With few rows and much work for each, patches are quicker.
+    fn or_patches(self, device: &Device, plan: &ProductPlan) -> Self {
+        /// Up to this many rows, as a router has, streaming them for each group costs little.
+        const FEW_ROWS: usize = 128;
+        let cycles = match self {
+            // That leaves out its start, which makes up for the cache write that patches would need.
+            Self::Strips(strips) => strips.copying_cycles(plan.weights.columns),
+            Self::Stream { .. } if plan.tokens() > STREAMED_TOKENS && plan.weights.rows > FEW_ROWS => usize::MAX,
+            _ => return self,
+        };
+        if !suits_hopper(device, slice::from_ref(plan), plan.tokens(), 0) {
+            return self;
+        }
+        Hopper::patches_within(device, plan, cycles).map_or(self, Self::Hopper)
     }
 
     fn dense_stream(device: &Device, plan: &ProductPlan) -> Option<Self> {

@@ -49,6 +49,12 @@ impl Strips {
         None
     }
 
+    /// About how long a block takes to copy its weights and all activations, unless memory bounds it.
+    pub fn copying_cycles(&self, columns: usize) -> usize {
+        const SM_BYTES_PER_CYCLE: usize = 60;
+        (STRIP_ROWS * self.strips + TILE_TOKENS * self.token_tiles) * columns * OPERAND_BYTES / SM_BYTES_PER_CYCLE
+    }
+
     pub fn launch(&self, device: &Device, shared: Constants) -> Launch {
         let constants = constants! {
             ..shared,

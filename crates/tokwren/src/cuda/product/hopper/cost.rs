@@ -6,9 +6,11 @@ use super::{
 };
 use crate::cuda::product::call::Tour;
 
-const MEMORY_BYTES_PER_CYCLE: usize = 1800;
+pub const MEMORY_BYTES_PER_CYCLE: usize = 1800;
 const L2_BYTES_PER_CYCLE: usize = 3900;
 const SM_BYTES_PER_CYCLE: usize = 52;
+/// To launch, fill the ring and end. It matters only beside the cost of patches.
+const FIXED_CYCLES: usize = 8000;
 /// To write one slot's results.
 const WRITE_CYCLES: usize = 12;
 
@@ -24,11 +26,11 @@ pub fn cycles(dense: Dense, division: &Division) -> usize {
     let blocks = (tour.whole_units + tour.lined_units) as usize * cluster;
     let fetching = blocks * dense.stages() * fetched_bytes(dense, division) / L2_BYTES_PER_CYCLE;
     let joining = if has_line { join_cycles(dense, division) } else { 0 };
-    overlapped([multiplying, reading, fetching]) + writing + joining
+    FIXED_CYCLES + overlapped([multiplying, reading, fetching]) + writing + joining
 }
 
 /// A little more than the longest, and the more so the closer another comes to it.
-fn overlapped(cycles: [usize; 3]) -> usize {
+pub fn overlapped(cycles: [usize; 3]) -> usize {
     let fourth_powers: f64 = cycles.iter().map(|&cycles| (cycles as f64).powi(4)).sum();
     fourth_powers.sqrt().sqrt() as usize
 }

@@ -1,9 +1,15 @@
-//! Configures the product kernel of sm_90a. The top of `multiply.cu` explains units and the ring.
+//! Configures the product kernels of sm_90a. The top of `multiply.cu` explains units and the ring, and `patches` has
+//! the kernel for dense products with fewer results.
 
 mod cost;
+mod patch_cost;
+mod patches;
 mod tour;
 
-use self::tour::{Dense, Division};
+use self::{
+    patches::{Patching, Sizes},
+    tour::{Dense, Division},
+};
 use super::{
     call::{Args, Tour},
     decoders,
@@ -85,7 +91,10 @@ impl Shape {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Hopper(Division);
+pub enum Hopper {
+    Units(Division),
+    Patches(Patching),
+}
 
 impl Hopper {
     /// Whether the kernel can run a product, and has room for a ring of its widest groups.
@@ -97,7 +106,19 @@ impl Hopper {
     }
 
     pub fn dense(device: &Device, plan: &ProductPlan) -> Self {
-        Self(Dense { shape: Shape::of(device, plan), tokens: plan.tokens() }.divide(device))
+        let dense = Dense { shape: Shape::of(device, plan), tokens: plan.tokens() };
+        let division = dense.divide(device);
+        Self::patches_within(device, plan, cost::cycles(dense, &division)).unwrap_or(Self::Units(division))
+    }
+
+    /// Patches for a dense product, if they suit it and would take fewer cycles than these.
+    pub fn patches_within(device: &Device, plan: &ProductPlan, cycles: usize) -> Option<Self> {
+        if !device.allows("patches") {
+            return None;
+        }
+        let sizes = Sizes::of(plan)?;
+        let way = Patching::cheapest(device, sizes)?;
+        (patch_cost::cycles(device, sizes, way) < cycles).then_some(Self::Patches(way))
     }
 
     /// Groups vary, so they have room for twice as many slots as a typical one. A loop is only as wide as its group.
@@ -107,11 +128,14 @@ impl Hopper {
         let shares = plan.weights.plain().is_some() || typical_slots > UNSHARED_PACKED_SLOTS;
         let group_size = (2 * typical_slots).next_multiple_of(RUN_MEMBERS).min(WIDEST);
         let cluster = if shares { tour::cluster_for(device, typical_slots) } else { 1 };
-        Self(Division { group_size, cluster, workers: device.sms / cluster, tour: Tour::default() })
+        Self::Units(Division { group_size, cluster, workers: device.sms / cluster, tour: Tour::default() })
     }
 
     pub fn group_size(self) -> usize {
-        self.0.group_size
+        match self {
+            Self::Units(division) => division.group_size,
+            Self::Patches(patching) => patching.tokens,
+        }
     }
 
     /// Whether the kernel can read activations that are aligned operands from where they are.
@@ -122,9 +146,23 @@ impl Hopper {
     /// # Safety
     /// `shared` and `args` must be those of this validated plan, whose activations the kernel reaches.
     pub unsafe fn run(self, runtime: &Runtime, call: Call, scratch: &mut Scratch) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            match self {
+                Self::Units(division) => division.run(runtime, call, scratch),
+                Self::Patches(patching) => patching.run(runtime, call),
+            }
+        }
+    }
+}
+
+impl Division {
+    /// # Safety
+    /// As for [`Hopper::run`].
+    unsafe fn run(self, runtime: &Runtime, call: Call, scratch: &mut Scratch) -> Result<()> {
         let Call { plan, routed, shared, args } = call;
         let is_grouped = routed.is_some();
-        let Division { group_size, cluster, workers, tour } = self.0;
+        let Division { group_size, cluster, workers, tour } = self;
         let device = &runtime.device;
         let blocks = workers * cluster;
         let shape = Shape::of(device, plan);
