@@ -10,7 +10,7 @@ use super::{
 use crate::{
     host::random::{one_in, pick, pick_float},
     problems::{
-        attention::{Attention, Shape},
+        attention::{Attention, Sequence, Shape},
         latent_attention::LatentAttention,
     },
     suite::Suite,
@@ -58,5 +58,16 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         published(rng, 16, Shape { cache: DType::E4M3, ..Shape::new(BRIEF) })
     });
     suite.case("latent_attention/5-heads-f32", |rng| published(rng, 5, Shape::new(BRIEF).in_dtype(DType::F32)));
+    suite
+        .case("latent_attention/20-heads-prompt-f16", |rng| published(rng, 20, Shape::new(BRIEF).in_dtype(DType::F16)));
+    suite.case("latent_attention/72-heads-contiguous", |rng| {
+        published(rng, 72, Shape { page: None, ..Shape::decode(&[333, 0, 5]) })
+    });
+    // So many units that none is split, and each goes round its ring of stages.
+    suite.case("latent_attention/long-chunk", |rng| {
+        let sequences = [Sequence { length: 459, queries: 150 }];
+        let shape = Shape { q_heads: 32, kv_heads: 1, dim: 64, page: Some(64), ..Shape::new(&sequences) };
+        LatentAttention::new(Attention::new(rng, &shape).poisoned(), 40)
+    });
     suite.random("latent_attention", 4, random);
 }

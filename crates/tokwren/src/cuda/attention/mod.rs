@@ -8,6 +8,7 @@ mod decode;
 mod division;
 pub mod heads;
 mod hopper;
+mod latent;
 pub mod merge;
 mod prefill;
 mod shape;
@@ -19,6 +20,7 @@ use self::{
     decode::Decode,
     division::Division,
     hopper::Hopper,
+    latent::Latent,
     prefill::Prefill,
     shape::LARGEST_HEAD,
 };
@@ -26,7 +28,7 @@ use super::runtime::{Device, Runtime};
 use crate::{Result, ops::plans::AttentionPlan, workspace::Scratch};
 
 pub fn scratch_bytes(device: &Device, dim: usize) -> usize {
-    usual_scratch_bytes(device, dim.min(LARGEST_HEAD)).max(wide::scratch_bytes(device, dim))
+    usual_scratch_bytes(device, dim.min(LARGEST_HEAD)).max(wide::schedule::scratch_bytes(device, dim))
 }
 
 /// The kernels of a call use it one after the other.
@@ -36,6 +38,10 @@ fn usual_scratch_bytes(device: &Device, dim: usize) -> usize {
 
 pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, mut scratch: Scratch) -> Result<()> {
     let device = &runtime.device;
+    if let Some(latent) = Latent::choose(device, plan) {
+        // SAFETY: the plan is validated, and the scratch is as large as any kernel needs.
+        return unsafe { latent.run(runtime, plan, scratch) };
+    }
     if wide::is_needed(device, plan) {
         // SAFETY: the plan is validated, and the scratch is as large as any kernel needs.
         return unsafe { wide::run(runtime, plan, scratch) };

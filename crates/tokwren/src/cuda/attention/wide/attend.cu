@@ -42,31 +42,6 @@ struct Ring {
   }
 };
 
-// An even part, in whole tiles, of the keys that an item's rows see. The whole warp calls this.
-INLINE Keys keys_of(const Args& args, const Sequence& sequence, const Item& item) {
-  int end_query = ceil_div(item.first_row + item.rows, RATIO);
-  TileSource all{.keys = sequence.visible<WARP_LANES>(args, item.first_row / RATIO, end_query)};
-  u32 even = u32(all.tiles()) / item.parts;
-  u32 left_over = u32(all.tiles()) % item.parts;
-  auto edge = [&](u32 part) { return all.first_key() + int(part * even + min(part, left_over)) * TILE_KEYS; };
-  Keys own{max(edge(item.part), all.keys.begin), min(edge(item.part + 1), all.keys.end)};
-  return own.empty() ? Keys{0, 0} : own;
-}
-
-// Whether this thread finds a page that the cache does not have. One spoils the whole sequence, so the parts of each
-// unit look at them all between them. The whole warp calls this.
-INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, const Item& item) {
-  bool bad = false;
-  if constexpr (PAGE > 0) {
-    Keys keys = sequence.visible<WARP_LANES>(args, 0, sequence.queries);
-    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x;
-    for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * THREADS) {
-      bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
-    }
-  }
-  return bad;
-}
-
 // Leaves the state of an item's rows in `partial`, which may lie where the rings do.
 INLINE void attend(const Args& args, const Item& item, Partial& partial) {
   Exchange& exchange = *reinterpret_cast<Exchange*>(shared_memory + WARPS * RING_BYTES);
@@ -77,7 +52,7 @@ INLINE void attend(const Args& args, const Item& item, Partial& partial) {
   int page = ring.source.page(args, 0);
   Products products(args, sequence, item);
   Softmax softmax(args, sequence, item);
-  bool broken = finds_bad_page(args, sequence, item) || sequence.overlong;
+  bool broken = finds_bad_page<THREADS>(args, sequence, item) || sequence.overlong;
   ROLLED for (int stage = 0; stage < STAGES; stage++) {
     int next_page = ring.source.page(args, stage + 1);
     ring.copy(args, stage, stage, page);
@@ -117,18 +92,15 @@ INLINE void finish(const Args& args, const Item& item, const Partial& partial) {
     });
     return;
   }
-  Sequence sequence(args, item.sequence);
-  for_each_four<THREADS>(item.rows, [&](int row, int dimension) {
-    Destination destination(args, sequence, item.kv_head, item.first_row + row);
-    Four::load(partial, row, dimension).write(args, destination, dimension);
-  });
+  write_rows<THREADS>(args, item, partial);
 }
 
 KERNEL(attention_wide, THREADS, BLOCKS_PER_SM) {
   // The item waits here while the tiles need every register.
   __shared__ Item kept;
   await_inputs();
-  Item item = find_item(args);
+  if (args.sequences > WARP_LANES) prefetch_lengths(args);
+  Item item = find_item(args, [&](int index) { return Sequence(args, index); });
   if (threadIdx.x == 0) {
     kept = item;
     if (blockIdx.x < args.most_parts) Record::of_block(args)->item = item;

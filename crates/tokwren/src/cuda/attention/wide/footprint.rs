@@ -10,6 +10,8 @@ pub const WARPS: usize = 4;
 /// Rows come in these, and a warp weighs one.
 pub const OCTET: usize = 8;
 pub const MOST_ROWS: usize = WARPS * OCTET;
+/// With this many, a thread may still have all 255 registers.
+pub const MOST_BLOCKS_PER_SM: usize = 2;
 
 /// What a row of an operand holds.
 const MMA_BYTES: usize = 32;

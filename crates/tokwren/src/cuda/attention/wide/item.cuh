@@ -2,7 +2,7 @@
 #pragma once
 #include "attention/four.cuh"
 
-constexpr int ROWS = launcher::ROWS;                  // the most in a unit: 8, 16, 24 or 32
+constexpr int ROWS = launcher::ROWS;                  // the most in a unit
 constexpr int RECORD_BYTES = launcher::RECORD_BYTES;  // what the launcher takes a Record's size to be
 
 // One of the parts that a unit's keys are cut into. A unit is some rows of one sequence and KV head.
@@ -35,3 +35,13 @@ struct Record {
   }
 };
 static_assert(sizeof(Record) == RECORD_BYTES);
+
+// Writes the rows of an item that is not split. The block's first THREADS share the work.
+template <int THREADS>
+INLINE void write_rows(const Args& args, const Item& item, const Partial& partial) {
+  Sequence sequence(args, item.sequence);
+  for_each_four<THREADS>(item.rows, [&](int row, int dimension) {
+    Destination destination(args, sequence, item.kv_head, item.first_row + row);
+    Four::load(partial, row, dimension).write(args, destination, dimension);
+  });
+}

@@ -1,18 +1,16 @@
 // Merges the partials that `attend.cu` has left, in a fixed order.
 //
-// A strip is as much of a row as a warp holds in fours. A block takes the place of one item: of a unit with n parts, it
-// finishes every n-th strip. With few parts, each warp has strips of its own. With many, the warps share the parts of
-// one strip, since a single warp would wait for memory too many times.
+// A strip is as much of a row as a warp holds in fours. A column of the grid takes the place of one item, and a unit's
+// blocks take turns at its strips. With few parts, each warp has strips of its own. With many, the warps share the
+// parts of one strip, since a single warp would wait for memory too many times.
 #include "attention/wide/item.cuh"
 
 constexpr int WARPS = launcher::WARPS;
+constexpr int BATCH = launcher::BATCH;  // the partials that a thread has in flight
 
 constexpr int THREADS = WARPS * WARP_LANES;
 constexpr int STRIP_DIMS = 4 * WARP_LANES;
 constexpr int ROW_STRIPS = ceil_div(DIM, STRIP_DIMS);
-// The partials that a thread has in flight.
-constexpr int BATCH = 8;
-constexpr int MANY_PARTS = 4 * BATCH;
 
 // This lane's place in a strip.
 struct Place {
@@ -33,6 +31,8 @@ struct Unit {
   const Record* first_part;
 
   INLINE int strips() const { return item.rows * ROW_STRIPS; }
+  INLINE int blocks() const { return item.parts * gridDim.y; }
+  INLINE int own_block() const { return item.part * gridDim.y + blockIdx.y; }
 
   // Of every `step`-th part from `first` on.
   INLINE Four merged(const Place& place, int first, int step) const {
@@ -49,8 +49,8 @@ struct Unit {
 };
 
 INLINE void join_few(const Args& args, const Unit& unit) {
-  const Item& item = unit.item;
-  ROLLED for (int strip = item.part + own_warp() * item.parts; strip < unit.strips(); strip += WARPS * item.parts) {
+  int first = unit.own_block() + own_warp() * unit.blocks();
+  ROLLED for (int strip = first; strip < unit.strips(); strip += WARPS * unit.blocks()) {
     Place place(strip);
     unit.write(args, place, unit.merged(place, 0, 1));
   }
@@ -64,7 +64,7 @@ struct alignas(VECTOR_BYTES) Strip {
 
 INLINE void join_many(const Args& args, const Unit& unit) {
   __shared__ Strip of_warp[WARPS];
-  ROLLED for (int strip = unit.item.part; strip < unit.strips(); strip += unit.item.parts) {
+  ROLLED for (int strip = unit.own_block(); strip < unit.strips(); strip += unit.blocks()) {
     Place place(strip);
     unit.merged(place, own_warp(), WARPS).store(of_warp[own_warp()], 0, 4 * lane());
     __syncthreads();
@@ -83,7 +83,7 @@ KERNEL(attention_wide_join, THREADS) {
   Item item = record->item;
   if (!item.is_split()) return;
   Unit unit{item, Sequence(args, item.sequence), record - item.part * item.apart};
-  if (item.parts < MANY_PARTS) {
+  if (item.parts <= BATCH || unit.strips() > 2 * unit.blocks()) {
     join_few(args, unit);
   } else {
     join_many(args, unit);

@@ -2,24 +2,22 @@
 //! explains items, slices and rings.
 
 mod footprint;
+pub mod schedule;
 
-use self::footprint::{Heads, MOST_ROWS, OCTET, WARPS, partial_bytes, record_bytes};
-use super::{
-    call::{self, Args, Merging},
-    shape::{LARGEST_HEAD, Shape},
+use self::{
+    footprint::{Heads, MOST_BLOCKS_PER_SM, MOST_ROWS, OCTET, WARPS, partial_bytes},
+    schedule::Schedule,
 };
+use super::{call, shape::LARGEST_HEAD};
 use crate::{
     DType, Result,
-    cuda::runtime::{Constants, Device, Grid, KIB, Kernel, Launch, Runtime, constants},
+    cuda::runtime::{Device, Grid, KIB, Kernel, Launch, Runtime, constants},
     ops::plans::AttentionPlan,
     workspace::Scratch,
 };
 
 const ATTEND: Kernel = Kernel { name: "attention_wide", file: "attention/wide/attend.cu" };
-const JOIN: Kernel = Kernel { name: "attention_wide_join", file: "attention/wide/join.cu" };
 
-/// With this many, a thread may still have all 255 registers.
-const MOST_BLOCKS_PER_SM: usize = 2;
 /// Room for the kernel's own `__shared__` variables.
 const STATIC_BYTES: usize = 128;
 
@@ -27,10 +25,6 @@ const STATIC_BYTES: usize = 128;
 pub fn is_needed(device: &Device, plan: &AttentionPlan) -> bool {
     let is_usual = plan.dim == plan.v_dim && plan.dim <= LARGEST_HEAD && plan.latent_queries.is_none();
     !is_usual || device.tuned("wide", 0) != 0
-}
-
-pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
-    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * record_bytes(MOST_ROWS, value_dim)])
 }
 
 /// Every unit reads its keys, so a unit has as many rows as registers allow, but no more than a decode step fills.
@@ -79,87 +73,49 @@ impl Block {
 struct Wide {
     heads: Heads,
     block: Block,
-    /// The most units that the call can have, however its tokens fall into sequences.
-    most_units: usize,
-    /// The fewest tiles in a part.
-    least_share: usize,
-    /// The most parts that split units have together. Zero if none can be split.
-    most_parts: usize,
+    schedule: Schedule,
 }
 
 impl Wide {
     fn choose(device: &Device, plan: &AttentionPlan) -> Self {
-        /// A partial is as large as two or three tiles, and is both written and read.
-        const LEAST_SHARE: usize = 4;
         let heads = Heads::of(plan);
         let is_decoding = plan.max_queries == 1 && !plan.options.batch_invariant;
         let rows = device.tuned("wide.rows", unit_rows(&heads, plan.ratio, is_decoding));
         let block = Block::choose(device, &heads, rows);
-
-        let units_per_kv_head = match plan.options.query_offsets {
-            // Each sequence has at most one unit that is not full.
-            Some(_) => plan.tokens * plan.ratio / rows + plan.sequences.min(plan.tokens),
-            None => plan.sequences * (plan.max_queries * plan.ratio).div_ceil(rows),
-        };
-        let most_units = units_per_kv_head * plan.kv_heads;
-        let least_share = device.tuned("wide.share", LEAST_SHARE);
-        let parts_per_unit = Shape::of(plan, plan.max_queries).tiles() / least_share;
-        let may_split = parts_per_unit > 1 && !plan.options.batch_invariant;
-        let room = device.sms * block.blocks_per_sm;
-        let most_parts = if may_split { room.min(most_units * parts_per_unit) } else { 0 };
-        Self { heads, block, most_units, least_share, most_parts }
-    }
-
-    /// The constants of `item.cuh`.
-    fn item_constants(&self, plan: &AttentionPlan) -> Constants {
-        let rows = self.block.rows;
-        constants!(..call::constants(plan), ROWS: rows, RECORD_BYTES: record_bytes(rows, plan.v_dim))
+        let schedule = Schedule::new(device, plan, block.rows, block.blocks_per_sm);
+        Self { heads, block, schedule }
     }
 
     fn attend(&self, device: &Device, plan: &AttentionPlan) -> Launch {
-        let Self { heads, block, .. } = self;
-        // Otherwise the other units of a sequence find its keys in L2.
-        let has_one_unit = plan.max_queries == 1 && plan.ratio <= block.rows;
-        let read_once = has_one_unit && device.allows("read_once");
+        let Self { heads, block, schedule } = self;
         let constants = constants! {
-            ..call::with_tile_constants(self.item_constants(plan), plan, read_once),
+            ..call::with_tile_constants(schedule.constants(plan), plan, schedule.reads_once(device, plan)),
             WARPS: WARPS,
             KEY_DIM: heads.key_dim,
             KEY_SLICE: heads.key_slice(),
             VALUE_SLICE: heads.value_slice(),
             LATENT: heads.is_latent,
-            LEAST_SHARE: self.least_share,
             STAGES: block.stages,
             SHARED_BYTES: block.shared_bytes,
             BLOCKS_PER_SM: block.blocks_per_sm,
         };
         let shared_bytes = device.shared_to_fit_only(block.blocks_per_sm, block.shared_bytes);
-        let grid = Grid { shared_bytes, ..Grid::of_warps(self.most_parts + self.most_units, WARPS) };
+        let grid = Grid { shared_bytes, ..Grid::of_warps(schedule.blocks(), WARPS) };
         Launch { kernel: &ATTEND, constants, grid }
-    }
-
-    fn join(&self, plan: &AttentionPlan) -> Launch {
-        const JOIN_WARPS: usize = 8;
-        let constants = constants!(..self.item_constants(plan), WARPS: JOIN_WARPS);
-        Launch { kernel: &JOIN, constants, grid: Grid::of_warps(self.most_parts, JOIN_WARPS) }
     }
 }
 
 /// # Safety
 /// The plan must be validated, and its views and the scratch borrowed.
-pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, mut scratch: Scratch) -> Result<()> {
+pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
     let device = &runtime.device;
     let wide = Wide::choose(device, plan);
-    let merging = Merging { partials: scratch.take(scratch_bytes(device, plan.v_dim)), arrivals: 0 };
-    let args = Args::for_wide(plan, wide.most_parts, merging);
+    let args = wide.schedule.args(device, plan, scratch);
     // SAFETY: the arguments are those of a validated plan, and the scratch has a record for each part.
     unsafe {
         runtime.launch(wide.attend(device, plan), &args)?;
-        if wide.most_parts > 0 {
-            runtime.launch(wide.join(plan), &args)?;
-        }
+        wide.schedule.join(runtime, plan, &args)
     }
-    Ok(())
 }
 
 #[cfg(test)]

@@ -14,8 +14,7 @@ struct Units {
   int count;
   int tiles;
 
-  INLINE Units(const Args& args, int index) {
-    Sequence sequence(args, index);
+  INLINE Units(const Args& args, const Sequence& sequence) {
     rows = sequence.rows();
     count = args.kv_heads * ceil_div(rows, ROWS);
     int keys = max(sequence.length - sequence.start, 0);
@@ -27,13 +26,13 @@ struct Units {
 };
 
 // The whole warp calls this.
-INLINE int find_share(const Args& args) {
+INLINE int find_share(const Args& args, auto sequence_at) {
   if (args.most_parts == 0) return LARGEST_INT;
   // Wrong offsets could give every sequence all the tokens, which even 64 bits might not count.
   constexpr u64 MOST_TILES = 1ull << 46;
   u64 tiles = 0;
   ROLLED for (int index = lane(); index < args.sequences; index += WARP_LANES) {
-    Units units(args, index);
+    Units units(args, sequence_at(index));
     tiles = min(tiles + u64(units.count) * units.tiles, MOST_TILES);
   }
   u64 share = (warp_sum(tiles) + args.most_parts - 1) / args.most_parts;
@@ -42,14 +41,14 @@ INLINE int find_share(const Args& args) {
 
 // A sequence's items are [part][unit in a KV head][kv_head], so that those which read the same keys run together. Its
 // last rows see the most keys, so their units come first.
-INLINE Item item_of(const Args& args, int sequence, int share, u32 number) {
+INLINE Item item_of(const Args& args, const Sequence& sequence, int share, u32 number) {
   Units units(args, sequence);
   int parts = units.parts(share);
   // Only wrong offsets lead here.
   if (number >= units.count * parts) return {};
   int unit = units.count - 1 - number % units.count;
   int first_row = u32(unit) / args.kv_heads * ROWS;
-  return {.sequence = sequence,
+  return {.sequence = sequence.index,
           .kv_head = int(u32(unit) % args.kv_heads),
           .first_row = first_row,
           .rows = min(ROWS, units.rows - first_row),
@@ -58,16 +57,15 @@ INLINE Item item_of(const Args& args, int sequence, int share, u32 number) {
           .apart = units.count};
 }
 
-// The whole warp calls this.
-INLINE Item find_item(const Args& args) {
-  if (args.sequences > WARP_LANES) prefetch_lengths(args);
-  int share = find_share(args);
+// Among the sequences sequence_at(0), sequence_at(1) and so on. The whole warp calls this.
+INLINE Item find_item(const Args& args, auto sequence_at) {
+  int share = find_share(args, sequence_at);
   auto split_items = [&](int index) {
-    Units units(args, index);
+    Units units(args, sequence_at(index));
     return units.parts(share) > 1 ? units.count * units.parts(share) : 0;
   };
   auto whole_items = [&](int index) {
-    Units units(args, index);
+    Units units(args, sequence_at(index));
     return units.parts(share) > 1 ? 0 : units.count;
   };
 
@@ -79,5 +77,31 @@ INLINE Item find_item(const Args& args) {
     sequence = find_sequence(args, place, before, whole_items);
   }
   if (sequence == args.sequences) return {};
-  return item_of(args, sequence, share, place - before);
+  return item_of(args, sequence_at(sequence), share, place - before);
+}
+
+// An even part, in whole tiles, of the keys that an item's rows see. The whole warp calls this.
+INLINE Keys keys_of(const Args& args, const Sequence& sequence, const Item& item) {
+  int end_query = ceil_div(item.first_row + item.rows, RATIO);
+  TileSource all{.keys = sequence.visible<WARP_LANES>(args, item.first_row / RATIO, end_query)};
+  u32 even = u32(all.tiles()) / item.parts;
+  u32 left_over = u32(all.tiles()) % item.parts;
+  auto edge = [&](u32 part) { return all.first_key() + int(part * even + min(part, left_over)) * TILE_KEYS; };
+  Keys own{max(edge(item.part), all.keys.begin), min(edge(item.part + 1), all.keys.end)};
+  return own.empty() ? Keys{0, 0} : own;
+}
+
+// Whether this thread finds a page that the cache does not have. One spoils the whole sequence, so the parts of each
+// unit look at them all between them. The block's first THREADS call this.
+template <int THREADS>
+INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, const Item& item) {
+  bool bad = false;
+  if constexpr (PAGE > 0) {
+    Keys keys = sequence.visible<WARP_LANES>(args, 0, sequence.queries);
+    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x;
+    ROLLED for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * THREADS) {
+      bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
+    }
+  }
+  return bad;
 }

@@ -1,0 +1,95 @@
+//! The host's side of `schedule.cuh`: how many items a call may have, and the joining of its split units.
+
+use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, record_bytes};
+use crate::{
+    Result,
+    cuda::{
+        attention::{
+            call::{self, Args, Merging},
+            shape::Shape,
+        },
+        runtime::{Constants, Device, Grid, Kernel, Launch, Runtime, constants},
+    },
+    ops::plans::AttentionPlan,
+    workspace::Scratch,
+};
+
+const JOIN: Kernel = Kernel { name: "attention_wide_join", file: "attention/wide/join.cu" };
+
+/// It also holds one record of twice the rows for each SM.
+pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
+    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * record_bytes(MOST_ROWS, value_dim)])
+}
+
+pub struct Schedule {
+    /// The most in a unit.
+    rows: usize,
+    /// The most units that the call can have, however its tokens fall into sequences.
+    most_units: usize,
+    /// The fewest tiles in a part.
+    least_share: usize,
+    /// The most parts that split units have together. Zero if none can be split.
+    most_parts: usize,
+}
+
+impl Schedule {
+    pub fn new(device: &Device, plan: &AttentionPlan, rows: usize, blocks_per_sm: usize) -> Self {
+        /// A partial is as large as two or three tiles, and is both written and read.
+        const LEAST_SHARE: usize = 4;
+        let units_per_kv_head = match plan.options.query_offsets {
+            // Each sequence has at most one unit that is not full.
+            Some(_) => plan.tokens * plan.ratio / rows + plan.sequences.min(plan.tokens),
+            None => plan.sequences * (plan.max_queries * plan.ratio).div_ceil(rows),
+        };
+        let most_units = units_per_kv_head * plan.kv_heads;
+        let least_share = device.tuned("wide.share", LEAST_SHARE);
+        let parts_per_unit = Shape::of(plan, plan.max_queries).tiles() / least_share;
+        let may_split = parts_per_unit > 1 && !plan.options.batch_invariant;
+        let room = device.sms * blocks_per_sm;
+        let most_parts = if may_split { room.min(most_units * parts_per_unit) } else { 0 };
+        Self { rows, most_units, least_share, most_parts }
+    }
+
+    pub fn blocks(&self) -> usize {
+        self.most_parts + self.most_units
+    }
+
+    /// Whether a sequence has only one unit. Otherwise the others find its keys in L2.
+    pub fn reads_once(&self, device: &Device, plan: &AttentionPlan) -> bool {
+        plan.max_queries == 1 && plan.ratio <= self.rows && device.allows("read_once")
+    }
+
+    pub fn args(&self, device: &Device, plan: &AttentionPlan, mut scratch: Scratch) -> Args {
+        let merging = Merging { partials: scratch.take(scratch_bytes(device, plan.v_dim)), arrivals: 0 };
+        Args::for_wide(plan, self.most_parts, merging)
+    }
+
+    /// The constants of `schedule.cuh`, but for those of `tile.cuh`.
+    pub fn constants(&self, plan: &AttentionPlan) -> Constants {
+        constants!(..self.item_constants(plan), LEAST_SHARE: self.least_share)
+    }
+
+    /// The constants of `item.cuh`.
+    fn item_constants(&self, plan: &AttentionPlan) -> Constants {
+        constants!(..call::constants(plan), ROWS: self.rows, RECORD_BYTES: record_bytes(self.rows, plan.v_dim))
+    }
+
+    /// Merges the parts of split units, if there may be any.
+    ///
+    /// # Safety
+    /// `args` must be from [`Self::args`], and the last launch must have left its records there.
+    pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
+        if self.most_parts == 0 {
+            return Ok(());
+        }
+        let device = &runtime.device;
+        let warps = device.tuned("join.warps", 8);
+        let constants = constants!(..self.item_constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 8));
+        let blocks_y = (device.tuned("join.blocks", device.sms) / self.most_parts).max(1);
+        let grid =
+            Grid { blocks_y, needs_l1: device.tuned("join.l1", 0) != 0, ..Grid::of_warps(self.most_parts, warps) };
+        let launch = Launch { kernel: &JOIN, constants, grid };
+        // SAFETY: as the caller promises.
+        unsafe { runtime.launch(launch, args) }
+    }
+}
