@@ -26,7 +26,7 @@ KERNEL_WITH_MAPS(attention_latent, THREADS) {
     call.maps.rotary_parts.prefetch();
     call.maps.latents.prefetch();
   }
-  bool guessing = args.sequences <= THREADS;
+  bool guessing = args.sequences <= MOST_GUESSED;
   if (!guessing) await_inputs();
   // A loop, so that the code exists once. It goes round again only after a wrong guess.
   ROLLED while (!start(args, call.maps, shared, guessing)) guessing = false;

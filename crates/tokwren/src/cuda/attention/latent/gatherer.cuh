@@ -17,10 +17,9 @@ struct Gatherer {
     Keys keys = source.keys;
     int last_page = source.page(args, source.first_key(STAGES - 1));
     queries_taken().attend();
+    if (AHEAD) source.prefetch(args, source.first_key(STAGES - 1), last_page);
+    if (AHEAD > 1) source.prefetch(args, source.first_key(STAGES), source.page(args, source.first_key(STAGES)));
     source.copy(maps, shared, STAGES - 1, source.first_key(STAGES - 1), last_page);
-    if (finds_bad_page<GATHERER_THREADS>(args, shared.sequence, shared.item) || shared.sequence.overlong) {
-      shared.broken = true;
-    }
 
     Sums sums = {};
     RingPlace place;
@@ -29,12 +28,15 @@ struct Gatherer {
       Signals& signals = shared.signals[place.stage];
       int refill_key = stage_key + STAGES * STAGE_KEYS;
       int refill_page = source.page(args, refill_key);
+      int ahead_key = refill_key + (AHEAD - 1) * STAGE_KEYS;
+      int ahead_page = AHEAD ? source.page(args, ahead_key) : 0;
       signals.landed.await(place.parity);
       signals.weighed.await(place.parity);
       if (keys.end - stage_key < STAGE_KEYS) clear_rest_of_tile(stage, keys.end - stage_key);
-      shrink(sums, signals.shrinks);
+      if (stage_key > keys.begin) shrink(sums, signals.shrinks);
       gather(sums, stage);
       gatherer_warps().attend();
+      if (AHEAD) source.prefetch(args, ahead_key, ahead_page);
       source.copy(maps, shared, place.stage, refill_key, refill_page);
       place.advance(STAGES);
     }
@@ -77,27 +79,48 @@ struct Gatherer {
 
   // Writes the item's rows, or leaves them for the join.
   INLINE void finish(const Sums& sums) const {
-    const Item& item = shared.item;
-    store(sums, item.is_split() ? Record::of_block(args)->partial : shared.partial, item.rows);
-    if (item.is_split()) return;
-    gatherer_warps().attend();
-    write_rows<GATHERER_THREADS>(args, item, shared.partial);
+    Item item = shared.item;
+    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
+      if (first_row_of_warp() + own * OCTET >= item.rows) return;
+      bool exists = own_row(own) < item.rows;
+      bool leads = exists && me == 0 && quad_lane() == 0;
+      int row = min(own_row(own), item.rows - 1);
+      Statistics statistics = shared.statistics[row];
+      // Broken rows come out as NaN, and so does every merge with them.
+      if (shared.broken) statistics.sum = NAN;
+      if (item.is_split()) {
+        Partial& partial = Record::of_block(args)->partial;
+        if (leads) partial.statistics[row] = statistics;
+        for_each_run(sums, own, [&](int dimension, auto value) {
+          if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);
+        });
+      } else {
+        Destination destination(args, shared.sequence, item.kv_head, item.first_row + row);
+        float factor = destination.factor(args, statistics.max, statistics.sum, leads);
+        for_each_run(sums, own, [&](int dimension, auto value) {
+          if (exists) destination.write<4>(args, dimension, [&](int i) { return value(i) * factor; });
+        });
+      }
+    }
   }
 
-  INLINE void store(const Sums& sums, Partial& partial, int rows) const {
-    if (threadIdx.x < rows) {
-      // Broken rows come out as NaN, and so does every merge with them.
-      auto [max, sum] = shared.statistics[threadIdx.x];
-      partial.statistics[threadIdx.x] = {max, shared.broken ? NAN : sum};
-    }
-    int first = me * GATHERER_DIMS + 2 * quad_lane();
-    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
-      if (own_row(own) >= rows) return;
-      float* to = &partial.values[own_row(own)][first];
-      UNROLL for (int octet = 0; octet < GATHERER_DIMS / OCTET; octet++) {
-        bool exists = GATHERERS * GATHERER_DIMS == DIM || first + octet * OCTET < DIM;
-        if (exists) *reinterpret_cast<float2*>(to + octet * OCTET) = {sums[octet][2 * own], sums[octet][2 * own + 1]};
+  // Calls use(dimension, value) for this lane's runs of one row; value(i) is that at dimension + i. Lanes first swap
+  // halves with their neighbours, so that a run is four values and a quad writes whole sectors.
+  template <class Use>
+  INLINE void for_each_run(const Sums& sums, int own, Use use) const {
+    bool odd = lane() % 2 == 1;
+    int first = me * GATHERER_DIMS + lane() % 2 * OCTET + quad_lane() / 2 * 4;
+    UNROLL for (int octet = 0; octet < GATHERER_DIMS / OCTET; octet += 2) {
+      float run[4];
+      UNROLL for (int i = 0; i < 2; i++) {
+        float left = sums[octet][2 * own + i];
+        float right = sums[octet + 1][2 * own + i];
+        float theirs = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
+        run[i] = odd ? theirs : left;
+        run[2 + i] = odd ? right : theirs;
       }
+      int dimension = first + octet * OCTET;
+      if (GATHERERS * GATHERER_DIMS == DIM || dimension < DIM) use(dimension, [&](int i) { return run[i]; });
     }
   }
 };

@@ -12,6 +12,8 @@ constexpr int GATHERERS = 2;
 constexpr int GATHERER_WARPS = GATHERERS * WARPGROUP_WARPS;
 constexpr int GATHERER_THREADS = GATHERERS * WARPGROUP_THREADS;
 constexpr int THREADS = GATHERER_THREADS + WARPGROUP_THREADS;
+// A call with more sequences waits before it reads their lengths. See start.cuh.
+constexpr int MOST_GUESSED = WARPGROUP_THREADS;
 
 constexpr int STAGES = 3;
 constexpr int STAGE_KEYS = 64;
@@ -53,9 +55,8 @@ struct Signals {
 
 struct Shared {
   union {
-    Sequence guessed_sequences[THREADS];  // at the start
+    Sequence guessed_sequences[MOST_GUESSED];  // at the start
     Stage stages[STAGES];
-    Partial partial;  // at the end
   };
   union {
     Panel rotary_queries;

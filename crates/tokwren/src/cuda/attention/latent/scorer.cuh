@@ -15,6 +15,16 @@ INLINE void store_matrices(void* row, const u32 (&m)[4]) {
                : "memory");
 }
 
+// Whether `barrier.await(parity)` would return at once.
+INLINE bool has_ended(const Barrier& barrier, u32 parity) {
+  u32 ended;
+  asm volatile("{.reg .pred ended; mbarrier.test_wait.parity.shared.b64 ended, [%1], %2; selp.u32 %0, 1, 0, ended;}"
+               : "=r"(ended)
+               : "r"(barrier.address()), "r"(parity)
+               : "memory");
+  return ended;
+}
+
 // The address that this lane gives, to load or store one step of its warp's rows.
 INLINE char* step_of_own_rows(Panel& panel, int step) {
   auto [row, byte] = MatrixRow::of_a();
@@ -94,18 +104,29 @@ struct Scorer {
     take_queries();
 
     RingPlace place;
+    // The barrier of the stage before, if this warp has yet to arrive at it.
+    Barrier* owed = nullptr;
     ROLLED for (int stage_key = keys.begin; stage_key < keys.end; stage_key += STAGE_KEYS) {
       Stage& stage = shared.stages[place.stage];
       Signals& signals = shared.signals[place.stage];
       Scores scores;
       signals.landed.await(place.parity);
-      score(stage, scores);
+      start_scoring(stage, scores);
+      if (owed && lane() == 0) owed->arrive();
+      await_wgmma<0>();
+      pin(scores);
       softmax.weigh(args, scores, stage_key, signals.shrinks);
       // The weights overwrite the rotary parts, which every warp reads.
       scorer_warps().attend();
       store_weights(scores, stage.weights());
-      signals.weighed.arrive_as_warp();
       place.advance(STAGES);
+      // If the next stage is there, its scores go first. Gathering then keeps the tensor cores busy during its softmax.
+      bool next_has_landed = __all_sync(ALL_LANES, has_ended(shared.signals[place.stage].landed, place.parity));
+      owed = DEFER && next_has_landed ? &signals.weighed : nullptr;
+      if (!owed && lane() == 0) signals.weighed.arrive();
+    }
+    if (finds_bad_page<WARPGROUP_THREADS>(args, shared.sequence, shared.item) || shared.sequence.overlong) {
+      shared.broken = true;
     }
     softmax.store(shared.statistics);
     statistics_stored().pass();
@@ -125,7 +146,7 @@ struct Scorer {
     queries_taken().pass();
   }
 
-  INLINE void score(Stage& stage, Scores& scores) const {
+  INLINE void start_scoring(Stage& stage, Scores& scores) const {
     Descriptor rotary_queries = Descriptor::of(&shared.rotary_queries);
     Descriptor rotary = Descriptor::of(&stage.rotary_parts());
     Descriptor latents = Descriptor::of(stage.latents());
@@ -139,8 +160,6 @@ struct Scorer {
       wgmma<Q, STAGE_KEYS>(scores, queries[step], latents + bytes);
     }
     commit_wgmma();
-    await_wgmma<0>();
-    pin(scores);
   }
 
   static INLINE void store_weights(const Scores& scores, Panel& to) {
@@ -153,5 +172,6 @@ struct Scorer {
       store_matrices(step_of_own_rows(to, tile), weights);
     }
     publish_to_wgmma();
+    __syncwarp();
   }
 };

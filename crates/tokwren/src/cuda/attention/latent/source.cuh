@@ -3,6 +3,10 @@
 #include "attention/latent/ring.cuh"
 
 constexpr int Q_COPY_BYTES = launcher::Q_COPY_BYTES;  // both parts of every query are aligned to this, up to 16
+constexpr int AHEAD = launcher::AHEAD;
+constexpr int EARLY = launcher::EARLY;
+constexpr bool DEFER = launcher::DEFER;
+constexpr bool ROWS_ADJACENT = launcher::ROWS_ADJACENT;  // in the cache, each row follows the last
 
 struct Maps {
   TensorMap rotary_parts;
@@ -71,15 +75,18 @@ struct StageSource {
     });
   }
 
-  // Brings the same as far as L2.
-  INLINE void prefetch(const Maps& maps, int stage_key, int page) const {
+  // Brings half of this warp's tile as far as L2. A copy takes a panel at a time, in pieces too short for memory to
+  // run at its full speed, but this takes them in order.
+  INLINE void prefetch(const Args& args, int stage_key, int page) const {
+    constexpr int HALF_KEYS = TILE_KEYS / GATHERERS;
+    constexpr int ROW_BYTES = (DIM + ROTARY_DIM) * sizeof(Cache);
     Boxes boxes(stage_key, page);
-    if (!has(stage_key) || !elected()) return;
-    CachePolicy policy = CachePolicy::of(READ_ONCE);
-    boxes.for_each(maps, [&](const TensorMap& map, Corner corner, int) {
-      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global.L2::cache_hint [%0, {%1, %2, %3, %4}], %5;" ::"l"(&map),
-                   "r"(corner.column), "r"(corner.row), "r"(corner.inner), "r"(corner.outer), "l"(policy.bits));
-    });
+    int skipped = boxes.gatherer * HALF_KEYS;
+    int rows = min(keys.end - (stage_key + boxes.row + skipped), HALF_KEYS);
+    if (!ROWS_ADJACENT || rows <= 0 || u32(boxes.page) >= args.pages || !elected()) return;
+    const Cache* from = args.v.at(boxes.page, 0, boxes.slot + skipped);
+    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(rows * ROW_BYTES),
+                 "l"(CachePolicy::of(READ_ONCE).bits));
   }
 
  private:

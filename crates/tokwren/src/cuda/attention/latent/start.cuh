@@ -45,11 +45,13 @@ INLINE void abandon(Shared& shared, const StageSource& source) {
 }
 
 // Leaves the block's item and its queries in shared memory, with the early stages on their way. It returns false if a
-// guess was wrong. To guess, the block must have a thread for each sequence.
+// guess was wrong.
 INLINE bool start(const Args& args, const Maps& maps, Shared& shared, bool guessing) {
-  int own_sequence = min(int(threadIdx.x), args.sequences - 1);
+  // The gatherers check their pages, and each of the scorer's threads checks a sequence.
+  bool gathers = warp() < GATHERER_WARPS;
+  int own_sequence = min(int(threadIdx.x % MOST_GUESSED), args.sequences - 1);
   Sequence guessed(args, own_sequence);
-  shared.guessed_sequences[threadIdx.x] = guessed;
+  if (!gathers) shared.guessed_sequences[threadIdx.x % MOST_GUESSED] = guessed;
   if (threadIdx.x == 0) shared.set_up();
   clear_queries(shared);
   __syncthreads();
@@ -58,27 +60,29 @@ INLINE bool start(const Args& args, const Maps& maps, Shared& shared, bool guess
   __syncthreads();
 
   StageSource source(shared);
-  bool copies_keys = warp() < GATHERER_WARPS;
   int pages[EARLY_STAGES];
   UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) pages[stage] = source.page(args, source.first_key(stage));
   if (guessing) {
-    if (copies_keys) source.prefetch(maps, source.first_key(0), pages[0]);
+    UNROLL for (int stage = 0; stage < EARLY && gathers; stage++) {
+      source.prefetch(args, source.first_key(stage), pages[stage]);
+    }
     await_inputs();
   }
 
-  // Small loads go before the copies, or they would queue behind them.
-  Sequence actual(args, own_sequence);
-  int actual_pages[EARLY_STAGES];
-  UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) {
-    actual_pages[stage] = source.page(args, source.first_key(stage));
-  }
+  // Small loads go before the keys, or they would queue behind them.
   copy_queries(args, shared);
-  ROLLED for (int stage = 0; stage < EARLY_STAGES && copies_keys; stage++) {
-    source.copy(maps, shared, stage, source.first_key(stage), stage == 0 ? pages[0] : pages[1]);
+  bool is_right = true;
+  if (gathers) {
+    int actual[EARLY_STAGES];
+    UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) actual[stage] =
+        source.page(args, source.first_key(stage));
+    UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) {
+      source.copy(maps, shared, stage, source.first_key(stage), pages[stage]);
+    }
+    UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) is_right &= actual[stage] == pages[stage];
+  } else {
+    is_right = Sequence(args, own_sequence) == guessed;
   }
-
-  bool is_right = actual == guessed;
-  UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) is_right &= actual_pages[stage] == pages[stage];
   await_copies<0>();
   publish_to_wgmma();
   if (__syncthreads_and(is_right || !guessing)) return true;

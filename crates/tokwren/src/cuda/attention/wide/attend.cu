@@ -92,7 +92,11 @@ INLINE void finish(const Args& args, const Item& item, const Partial& partial) {
     });
     return;
   }
-  write_rows<THREADS>(args, item, partial);
+  Sequence sequence(args, item.sequence);
+  for_each_four<THREADS>(item.rows, [&](int row, int dimension) {
+    Destination destination(args, sequence, item.kv_head, item.first_row + row);
+    Four::load(partial, row, dimension).write(args, destination, dimension);
+  });
 }
 
 KERNEL(attention_wide, THREADS, BLOCKS_PER_SM) {

@@ -35,13 +35,3 @@ struct Record {
   }
 };
 static_assert(sizeof(Record) == RECORD_BYTES);
-
-// Writes the rows of an item that is not split. The block's first THREADS share the work.
-template <int THREADS>
-INLINE void write_rows(const Args& args, const Item& item, const Partial& partial) {
-  Sequence sequence(args, item.sequence);
-  for_each_four<THREADS>(item.rows, [&](int row, int dimension) {
-    Destination destination(args, sequence, item.kv_head, item.first_row + row);
-    Four::load(partial, row, dimension).write(args, destination, dimension);
-  });
-}

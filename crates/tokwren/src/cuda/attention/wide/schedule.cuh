@@ -6,7 +6,7 @@
 #include "attention/tile.cuh"
 #include "attention/wide/item.cuh"
 
-constexpr int LEAST_SHARE = launcher::LEAST_SHARE;  // in tiles: a shorter part would not be worth its partial
+constexpr int SHORT_PART = launcher::SHORT_PART;  // in tiles: a part of no more is not worth cutting in two
 
 // A sequence's units, which are weighed as if each saw all the keys that any might.
 struct Units {
@@ -22,7 +22,7 @@ struct Units {
     tiles = ceil_div(keys, TILE_KEYS);
   }
 
-  INLINE int parts(int share) const { return max(u32(tiles) / share, 1u); }
+  INLINE int parts(int share) const { return max(min(int(u32(tiles) / share), ceil_div(tiles, SHORT_PART)), 1); }
 };
 
 // The whole warp calls this.
@@ -36,7 +36,7 @@ INLINE int find_share(const Args& args, auto sequence_at) {
     tiles = min(tiles + u64(units.count) * units.tiles, MOST_TILES);
   }
   u64 share = (warp_sum(tiles) + args.most_parts - 1) / args.most_parts;
-  return max(int(min(share, u64(LARGEST_INT))), LEAST_SHARE);
+  return max(int(min(share, u64(LARGEST_INT))), 1);
 }
 
 // A sequence's items are [part][unit in a KV head][kv_head], so that those which read the same keys run together. Its
@@ -92,13 +92,13 @@ INLINE Keys keys_of(const Args& args, const Sequence& sequence, const Item& item
 }
 
 // Whether this thread finds a page that the cache does not have. One spoils the whole sequence, so the parts of each
-// unit look at them all between them. The block's first THREADS call this.
+// unit look at them all between them. THREADS adjacent threads call this.
 template <int THREADS>
 INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, const Item& item) {
   bool bad = false;
   if constexpr (PAGE > 0) {
     Keys keys = sequence.visible<WARP_LANES>(args, 0, sequence.queries);
-    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x;
+    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x % THREADS;
     ROLLED for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * THREADS) {
       bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
     }

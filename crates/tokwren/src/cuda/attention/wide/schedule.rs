@@ -26,8 +26,8 @@ pub struct Schedule {
     rows: usize,
     /// The most units that the call can have, however its tokens fall into sequences.
     most_units: usize,
-    /// The fewest tiles in a part.
-    least_share: usize,
+    /// A part of this many tiles is not cut further.
+    short_part: usize,
     /// The most parts that split units have together. Zero if none can be split.
     most_parts: usize,
 }
@@ -35,19 +35,20 @@ pub struct Schedule {
 impl Schedule {
     pub fn new(device: &Device, plan: &AttentionPlan, rows: usize, blocks_per_sm: usize) -> Self {
         /// A partial is as large as two or three tiles, and is both written and read.
-        const LEAST_SHARE: usize = 4;
+        const SHORT_PART: usize = 4;
         let units_per_kv_head = match plan.options.query_offsets {
             // Each sequence has at most one unit that is not full.
             Some(_) => plan.tokens * plan.ratio / rows + plan.sequences.min(plan.tokens),
             None => plan.sequences * (plan.max_queries * plan.ratio).div_ceil(rows),
         };
         let most_units = units_per_kv_head * plan.kv_heads;
-        let least_share = device.tuned("wide.share", LEAST_SHARE);
-        let parts_per_unit = Shape::of(plan, plan.max_queries).tiles() / least_share;
+        let short_part = device.tuned("wide.share", SHORT_PART);
+        let parts_per_unit = Shape::of(plan, plan.max_queries).tiles() / short_part;
         let may_split = parts_per_unit > 1 && !plan.options.batch_invariant;
         let room = device.sms * blocks_per_sm;
-        let most_parts = if may_split { room.min(most_units * parts_per_unit) } else { 0 };
-        Self { rows, most_units, least_share, most_parts }
+        // Twice as many as are wanted, since the kernel rounds a share up and a unit's parts down.
+        let most_parts = if may_split { room.min(2 * most_units * parts_per_unit) } else { 0 };
+        Self { rows, most_units, short_part, most_parts }
     }
 
     pub fn blocks(&self) -> usize {
@@ -66,7 +67,7 @@ impl Schedule {
 
     /// The constants of `schedule.cuh`, but for those of `tile.cuh`.
     pub fn constants(&self, plan: &AttentionPlan) -> Constants {
-        constants!(..self.item_constants(plan), LEAST_SHARE: self.least_share)
+        constants!(..self.item_constants(plan), SHORT_PART: self.short_part)
     }
 
     /// The constants of `item.cuh`.
@@ -85,9 +86,9 @@ impl Schedule {
         let device = &runtime.device;
         let warps = device.tuned("join.warps", 8);
         let constants = constants!(..self.item_constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 8));
-        let blocks_y = (device.tuned("join.blocks", device.sms) / self.most_parts).max(1);
+        let blocks_y = (device.tuned("join.blocks", 2 * device.sms) / self.most_parts).max(1);
         let grid =
-            Grid { blocks_y, needs_l1: device.tuned("join.l1", 0) != 0, ..Grid::of_warps(self.most_parts, warps) };
+            Grid { blocks_y, needs_l1: device.tuned("join.l1", 1) != 0, ..Grid::of_warps(self.most_parts, warps) };
         let launch = Launch { kernel: &JOIN, constants, grid };
         // SAFETY: as the caller promises.
         unsafe { runtime.launch(launch, args) }
