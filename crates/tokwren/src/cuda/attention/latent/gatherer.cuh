@@ -3,7 +3,8 @@
 #include "attention/latent/source.cuh"
 
 constexpr int GATHERER_DIMS = GATHERER_PANELS * PANEL_DIMS;
-using Sums = float[GATHERER_DIMS / OCTET][4];
+constexpr int GATHERER_OCTETS = GATHERER_DIMS / OCTET;
+using Sums = float[GATHERER_OCTETS][4];
 
 struct Gatherer {
   const Args& args;
@@ -17,8 +18,6 @@ struct Gatherer {
     Keys keys = source.keys;
     int last_page = source.page(args, source.first_key(STAGES - 1));
     queries_taken().attend();
-    if (AHEAD) source.prefetch(args, source.first_key(STAGES - 1), last_page);
-    if (AHEAD > 1) source.prefetch(args, source.first_key(STAGES), source.page(args, source.first_key(STAGES)));
     source.copy(maps, shared, STAGES - 1, source.first_key(STAGES - 1), last_page);
 
     Sums sums = {};
@@ -28,20 +27,18 @@ struct Gatherer {
       Signals& signals = shared.signals[place.stage];
       int refill_key = stage_key + STAGES * STAGE_KEYS;
       int refill_page = source.page(args, refill_key);
-      int ahead_key = refill_key + (AHEAD - 1) * STAGE_KEYS;
-      int ahead_page = AHEAD ? source.page(args, ahead_key) : 0;
+      // The weights come later than the latents, but only this wait makes the copies visible to this thread.
       signals.landed.await(place.parity);
       signals.weighed.await(place.parity);
       if (keys.end - stage_key < STAGE_KEYS) clear_rest_of_tile(stage, keys.end - stage_key);
       if (stage_key > keys.begin) shrink(sums, signals.shrinks);
       gather(sums, stage);
       gatherer_warps().attend();
-      if (AHEAD) source.prefetch(args, ahead_key, ahead_page);
       source.copy(maps, shared, place.stage, refill_key, refill_page);
       place.advance(STAGES);
     }
     statistics_stored().attend();
-    finish(sums);
+    UNROLL for (int own = 0; own < OWN_ROWS; own++) finish(sums, own);
   }
 
  private:
@@ -51,21 +48,26 @@ struct Gatherer {
     if (keys % TILE_KEYS == 0) return;
     int vector = keys * ROW_VECTORS + threadIdx.x;
     if (vector < round_up(keys, TILE_KEYS) * ROW_VECTORS) {
-      UNROLL for (int i = 0; i < LATENT_PANELS; i++) reinterpret_cast<uint4*>(&stage.latents()[i])[vector] = {};
+      UNROLL for (Panel& panel : stage.latents) reinterpret_cast<uint4*>(&panel)[vector] = {};
     }
     publish_to_wgmma();
     gatherer_warps().attend();
   }
 
   static INLINE void shrink(Sums& sums, const float (&shrinks)[ROWS]) {
-    float factors[] = {shrinks[own_row(0)], shrinks[own_row(1)]};
-    if (!__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) return;
-    UNROLL for (auto& octet : sums) { UNROLL for (int i = 0; i < 4; i++) octet[i] *= factors[i / 2]; }
+    float factors[OWN_ROWS];
+    bool shrinks_any = false;
+    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
+      factors[own] = shrinks[own_row(own)];
+      shrinks_any |= factors[own] != 1;
+    }
+    if (!__any_sync(ALL_LANES, shrinks_any)) return;
+    UNROLL for (auto& octet : sums) { UNROLL for (int i = 0; i < 2 * OWN_ROWS; i++) octet[i] *= factors[i / 2]; }
   }
 
   INLINE void gather(Sums& sums, Stage& stage) const {
-    Descriptor weights = Descriptor::of(&stage.weights());
-    Descriptor latents = Descriptor::of(&stage.latents()[me * GATHERER_PANELS], sizeof(Panel));
+    Descriptor weights = Descriptor::of(&stage.weights);
+    Descriptor latents = Descriptor::of(&stage.latents[me * GATHERER_PANELS], sizeof(Panel));
     pin(sums);
     begin_wgmma();
     UNROLL for (int tile = 0; tile < STAGE_TILES; tile++) {
@@ -77,40 +79,43 @@ struct Gatherer {
     pin(sums);
   }
 
-  // Writes the item's rows, or leaves them for the join.
-  INLINE void finish(const Sums& sums) const {
-    Item item = shared.item;
-    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
-      if (first_row_of_warp() + own * OCTET >= item.rows) return;
-      bool exists = own_row(own) < item.rows;
-      bool leads = exists && me == 0 && quad_lane() == 0;
-      int row = min(own_row(own), item.rows - 1);
-      Statistics statistics = shared.statistics[row];
-      // Broken rows come out as NaN, and so does every merge with them.
-      if (shared.broken) statistics.sum = NAN;
-      if (item.is_split()) {
-        Partial& partial = Record::of_block(args)->partial;
-        if (leads) partial.statistics[row] = statistics;
-        for_each_run(sums, own, [&](int dimension, auto value) {
-          if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);
-        });
-      } else {
-        Destination destination(args, shared.sequence, item.kv_head, item.first_row + row);
-        float factor = destination.factor(args, statistics.max, statistics.sum, leads);
-        for_each_run(sums, own, [&](int dimension, auto value) {
-          if (exists) destination.write<4>(args, dimension, [&](int i) { return value(i) * factor; });
-        });
-      }
+  // Writes one of this thread's rows, or leaves it for the join.
+  INLINE void finish(const Sums& sums, int own) const {
+    Statistics statistics = shared.statistics[own_row(own)];
+    // Broken rows come out as NaN, and so does every merge with them.
+    if (shared.broken) statistics.sum = NAN;
+    if (shared.item.is_split()) {
+      record(sums, own, statistics);
+    } else {
+      write(sums, own, statistics);
     }
   }
 
-  // Calls use(dimension, value) for this lane's runs of one row; value(i) is that at dimension + i. Lanes first swap
-  // halves with their neighbours, so that a run is four values and a quad writes whole sectors.
-  template <class Use>
-  INLINE void for_each_run(const Sums& sums, int own, Use use) const {
+  static INLINE bool has_dimension(int dimension) { return GATHERERS * GATHERER_DIMS == DIM || dimension < DIM; }
+  INLINE bool leads_its_row() const { return me == 0 && quad_lane() == 0; }
+
+  INLINE void record(const Sums& sums, int own, Statistics statistics) const {
+    int row = own_row(own);
+    if (row >= shared.item.rows) return;
+    Partial& partial = *Partial::of_block(args);
+    if (leads_its_row()) partial.statistics[row] = statistics;
+    UNROLL for (int octet = 0; octet < GATHERER_OCTETS; octet++) {
+      int dimension = me * GATHERER_DIMS + octet * OCTET + 2 * quad_lane();
+      float2 pair = {sums[octet][2 * own], sums[octet][2 * own + 1]};
+      if (has_dimension(dimension)) *reinterpret_cast<float2*>(&partial.values[row][dimension]) = pair;
+    }
+  }
+
+  // Lanes first swap halves with their neighbours, so that each has runs of four values and a quad writes whole
+  // sectors.
+  INLINE void write(const Sums& sums, int own, Statistics statistics) const {
+    Item item = shared.item;
+    bool exists = own_row(own) < item.rows;
+    Destination destination(args, shared.sequence, item.kv_head, item.first_row + min(own_row(own), item.rows - 1));
+    float factor = destination.factor(args, statistics.max, statistics.sum, exists && leads_its_row());
     bool odd = lane() % 2 == 1;
     int first = me * GATHERER_DIMS + lane() % 2 * OCTET + quad_lane() / 2 * 4;
-    UNROLL for (int octet = 0; octet < GATHERER_DIMS / OCTET; octet += 2) {
+    UNROLL for (int octet = 0; octet < GATHERER_OCTETS; octet += 2) {
       float run[4];
       UNROLL for (int i = 0; i < 2; i++) {
         float left = sums[octet][2 * own + i];
@@ -120,7 +125,8 @@ struct Gatherer {
         run[2 + i] = odd ? right : theirs;
       }
       int dimension = first + octet * OCTET;
-      if (GATHERERS * GATHERER_DIMS == DIM || dimension < DIM) use(dimension, [&](int i) { return run[i]; });
+      auto value = [&](int i) { return run[i] * factor; };
+      if (exists && has_dimension(dimension)) destination.write<4>(args, dimension, value);
     }
   }
 };

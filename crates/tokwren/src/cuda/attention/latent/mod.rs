@@ -26,6 +26,12 @@ fn shared_bytes(latent_dim: usize) -> usize {
     (STAGES * stage_panels + 1) * PANEL_BYTES + OTHER_BYTES
 }
 
+/// A product always has 64 rows. If half are enough, each thread is spared the softmax of one of its two.
+fn unit_rows(plan: &AttentionPlan) -> usize {
+    const HALF: usize = WARPGROUP_ROWS / 2;
+    if plan.max_queries * plan.ratio <= HALF { HALF } else { WARPGROUP_ROWS }
+}
+
 /// A half of the cache as a matrix for each page, if a bulk copy can take a tile of it as it is.
 fn mappable(plan: &AttentionPlan, half: &CacheLayout, columns: usize) -> Option<Matrices> {
     let view = &half.view;
@@ -60,11 +66,11 @@ impl Latent {
     /// The plan must be validated, and its views and the scratch borrowed.
     pub unsafe fn run(&self, runtime: &Runtime, plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
         let device = &runtime.device;
-        let schedule = Schedule::new(device, plan, WARPGROUP_ROWS, 1);
+        let schedule = Schedule::new(device, plan, unit_rows(plan), 1);
         let tile = BoxSize::rows(TILE_KEYS);
         let maps = [TensorMap::new(runtime, &self.rotary_parts, tile)?, TensorMap::new(runtime, &self.latents, tile)?];
         let call = WithMaps { args: schedule.args(device, plan, scratch), maps };
-        // SAFETY: the arguments and the maps are those of a validated plan, and the scratch has a record for each part.
+        // SAFETY: the arguments and the maps are those of a validated plan, and the scratch has a partial for each part.
         unsafe {
             runtime.launch(self.attend(device, plan, &schedule), &call)?;
             schedule.join(runtime, plan, &call.args)
@@ -75,16 +81,12 @@ impl Latent {
         let shared_bytes = shared_bytes(plan.v_dim);
         let constants = constants! {
             ..call::with_tile_constants(schedule.constants(plan), plan, schedule.reads_once(device, plan)),
-            AHEAD: device.tuned("latent.ahead", 1),
-            EARLY: device.tuned("latent.early", 2),
-            DEFER: device.allows("latent.defer"),
-            ROWS_ADJACENT: self.latents.rows.stride == plan.v_dim + plan.dim,
             ROTARY_DIM: plan.dim,
             SHARED_BYTES: shared_bytes,
             Q_COPY_BYTES: self.query_alignment,
         };
         let threads = (GATHERERS + 1) * WARPGROUP_THREADS;
-        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks(), threads) } }
+        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks, threads) } }
     }
 }
 

@@ -1,6 +1,6 @@
 // What a block holds in shared memory, and the barriers between its warpgroups.
 #pragma once
-#include "attention/wide/schedule.cuh"
+#include "attention/wide/keys.cuh"
 #include "primitives/bulk.cuh"
 #include "primitives/wgmma_shared.cuh"
 
@@ -28,21 +28,20 @@ constexpr int STEP_DIMS = 16;
 constexpr int STEP_BYTES = STEP_DIMS * sizeof(Q);
 constexpr int PANEL_STEPS = PANEL_DIMS / STEP_DIMS;
 // Queries, keys and weights are all square panels, so each can lie where another did.
-static_assert(ROWS == WARPGROUP_ROWS && STAGE_KEYS == ROWS && PANEL_DIMS == ROWS && ROTARY_DIM <= PANEL_DIMS);
+static_assert(STAGE_KEYS == WARPGROUP_ROWS && PANEL_DIMS == STAGE_KEYS && ROTARY_DIM <= PANEL_DIMS);
 
 struct Panel {
-  char bytes[ROWS * WgmmaRows::STRIDE];
+  char bytes[WARPGROUP_ROWS * WgmmaRows::STRIDE];
 
   INLINE char* at(u32 row, u32 column) { return bytes + WgmmaRows::offset(row, column * sizeof(Q)); }
 };
 
 struct Stage {
-  Panel panels[LATENT_PANELS + 1];
-
-  INLINE Panel* latents() { return panels; }
-  INLINE Panel& rotary_parts() { return panels[LATENT_PANELS]; }
-  // Once the stage is scored. They have a row for each query.
-  INLINE Panel& weights() { return rotary_parts(); }
+  Panel latents[LATENT_PANELS];
+  union {
+    Panel rotary_parts;  // until the stage is scored
+    Panel weights;       // from then on, with a row for each query
+  };
 };
 
 // What the scorer tells the gatherers about a stage, besides its weights.
@@ -71,7 +70,7 @@ struct Shared {
   bool broken;  // the sequence's length is past its room, or it has a page outside the cache
 
   // The latent queries pass through the last stage on their way to the scorer's registers.
-  INLINE Panel* latent_queries() { return stages[STAGES - 1].latents(); }
+  INLINE Panel* latent_queries() { return stages[STAGES - 1].latents; }
 
   // One thread calls this.
   INLINE void set_up() {
@@ -105,9 +104,13 @@ INLINE Meeting gatherer_warps() { return {.number = 2, .threads = GATHERER_THREA
 INLINE Meeting queries_taken() { return {.number = 3, .threads = THREADS}; }
 INLINE Meeting statistics_stored() { return {.number = 4, .threads = THREADS}; }
 
-// A thread has two rows of every product, as in `mma.cuh`.
-constexpr int OWN_ROWS = 2;
+// A warp has 16 places in a product, and a thread has two of them, as in `mma.cuh`. A unit's rows are dealt out to the
+// warps, so that all share the work of a few. If a unit has at most 32, a thread's second place stays empty.
 constexpr int OCTET = 8;
-constexpr int WARP_ROWS = OWN_ROWS * OCTET;
-INLINE int first_row_of_warp() { return own_warp() % WARPGROUP_WARPS * WARP_ROWS; }
-INLINE int own_row(int own) { return first_row_of_warp() + own * OCTET + quad(); }
+constexpr int WARP_PLACES = 2 * OCTET;
+constexpr int OWN_ROWS = ROWS / (WARPGROUP_WARPS * OCTET);
+static_assert(ROWS == WARPGROUP_ROWS || ROWS == WARPGROUP_ROWS / 2);
+
+INLINE int place_of_row(u32 row) { return row % WARPGROUP_WARPS * WARP_PLACES + row / WARPGROUP_WARPS; }
+INLINE int first_place_of_warp() { return own_warp() % WARPGROUP_WARPS * WARP_PLACES; }
+INLINE int own_row(int own) { return (own * OCTET + quad()) * WARPGROUP_WARPS + own_warp() % WARPGROUP_WARPS; }

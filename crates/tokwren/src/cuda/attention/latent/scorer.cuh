@@ -25,30 +25,31 @@ INLINE bool has_ended(const Barrier& barrier, u32 parity) {
   return ended;
 }
 
-// The address that this lane gives, to load or store one step of its warp's rows.
+// The address that this lane gives, to load or store one step of its warp's places.
 INLINE char* step_of_own_rows(Panel& panel, int step) {
   auto [row, byte] = MatrixRow::of_a();
-  return panel.bytes + WgmmaRows::offset(first_row_of_warp() + row, step * STEP_BYTES + byte);
+  return panel.bytes + WgmmaRows::offset(first_place_of_warp() + row, step * STEP_BYTES + byte);
 }
 
 // The running softmax of a thread's rows.
 struct Softmax {
-  float max[OWN_ROWS] = {LOWEST, LOWEST};  // of the base-2 logits, or up to SLACK less
-  float sum[OWN_ROWS] = {};                // this lane's share
-  int end[OWN_ROWS];                       // of the keys that a row sees
+  float max[OWN_ROWS];       // of the base-2 logits, or up to SLACK less
+  float sum[OWN_ROWS] = {};  // this lane's share
+  int end[OWN_ROWS];         // of the keys that a row sees
 
   INLINE Softmax(const Args& args, const Sequence& sequence, const Item& item, Keys keys) {
     UNROLL for (int own = 0; own < OWN_ROWS; own++) {
       u32 index = item.first_row + min(own_row(own), item.rows - 1);
       int position = sequence.position(args, index / RATIO);
       end[own] = clamp(sequence.seen_from(args, position, position).end, 0, keys.end);
+      max[own] = LOWEST;
     }
   }
 
   // Turns a stage's scores into weights, in place.
   INLINE void weigh(const Args& args, Scores& scores, int stage_key, float (&shrinks)[ROWS]) {
     for_each_score(scores, [&](float& x, int, int) { x *= args.scale * LOG2_E; });
-    if (__any_sync(ALL_LANES, stage_key + STAGE_KEYS > min(end[0], end[1]))) {
+    if (__any_sync(ALL_LANES, stage_key + STAGE_KEYS > min(end[0], end[OWN_ROWS - 1]))) {
       int own_first = stage_key + 2 * quad_lane();
       for_each_score(scores, [&](float& x, int own, int key) { x = key < end[own] - own_first ? x : -INFINITY; });
     }
@@ -75,12 +76,12 @@ struct Softmax {
   template <class Change>
   static INLINE void for_each_score(Scores& scores, Change change) {
     UNROLL for (int octet = 0; octet < STAGE_OCTETS; octet++) {
-      UNROLL for (int i = 0; i < 4; i++) change(scores[octet][i], i / 2, octet * OCTET + i % 2);
+      UNROLL for (int i = 0; i < 2 * OWN_ROWS; i++) change(scores[octet][i], i / 2, octet * OCTET + i % 2);
     }
   }
 
   INLINE void follow_maxima(Scores& scores, float (&shrinks)[ROWS]) {
-    float largest[OWN_ROWS] = {-INFINITY, -INFINITY};
+    float largest[] = {-INFINITY, -INFINITY};
     for_each_score(scores, [&](float x, int own, int) { largest[own] = fmaxf(largest[own], x); });
     UNROLL for (int own = 0; own < OWN_ROWS; own++) {
       float most = warp_max<QUAD_LANES>(largest[own]);
@@ -118,11 +119,11 @@ struct Scorer {
       softmax.weigh(args, scores, stage_key, signals.shrinks);
       // The weights overwrite the rotary parts, which every warp reads.
       scorer_warps().attend();
-      store_weights(scores, stage.weights());
+      store_weights(scores, stage.weights);
       place.advance(STAGES);
       // If the next stage is there, its scores go first. Gathering then keeps the tensor cores busy during its softmax.
       bool next_has_landed = __all_sync(ALL_LANES, has_ended(shared.signals[place.stage].landed, place.parity));
-      owed = DEFER && next_has_landed ? &signals.weighed : nullptr;
+      owed = next_has_landed ? &signals.weighed : nullptr;
       if (!owed && lane() == 0) signals.weighed.arrive();
     }
     if (finds_bad_page<WARPGROUP_THREADS>(args, shared.sequence, shared.item) || shared.sequence.overlong) {
@@ -138,7 +139,7 @@ struct Scorer {
       load_matrices(queries[step], step_of_own_rows(shared.latent_queries()[step / PANEL_STEPS], step % PANEL_STEPS));
       if (step == 0) {
         auto [row, byte] = MatrixRow::of_a();
-        store_matrices(shared.first_step.at(first_row_of_warp() + row, byte), queries[0]);
+        store_matrices(shared.first_step.at(first_place_of_warp() + row, byte), queries[0]);
       }
     }
     publish_to_wgmma();
@@ -148,8 +149,8 @@ struct Scorer {
 
   INLINE void start_scoring(Stage& stage, Scores& scores) const {
     Descriptor rotary_queries = Descriptor::of(&shared.rotary_queries);
-    Descriptor rotary = Descriptor::of(&stage.rotary_parts());
-    Descriptor latents = Descriptor::of(stage.latents());
+    Descriptor rotary = Descriptor::of(&stage.rotary_parts);
+    Descriptor latents = Descriptor::of(stage.latents);
     begin_wgmma();
     UNROLL for (int step = 0; step < ROTARY_STEPS; step++) {
       wgmma<Q, STAGE_KEYS>(scores, rotary_queries + step * STEP_BYTES, rotary + step * STEP_BYTES, step > 0);
@@ -167,7 +168,8 @@ struct Scorer {
       u32 weights[4];
       UNROLL for (int i = 0; i < 4; i++) {
         const float (&octet)[4] = scores[2 * tile + i / 2];
-        weights[i] = pack<Q>(octet[i % 2 * 2], octet[i % 2 * 2 + 1]);
+        int own = i % 2;
+        weights[i] = own < OWN_ROWS ? pack<Q>(octet[2 * own], octet[2 * own + 1]) : 0;
       }
       store_matrices(step_of_own_rows(to, tile), weights);
     }

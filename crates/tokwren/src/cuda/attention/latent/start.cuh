@@ -25,11 +25,12 @@ INLINE void post_item(const Args& args, Shared& shared, bool guessing) {
   }
 }
 
-// Rows and dimensions that the queries do not have stay zeros.
+// Rows and dimensions that the queries do not have stay zeros. The gatherers call this.
 INLINE void clear_queries(Shared& shared) {
   constexpr int PANEL_VECTORS = sizeof(Panel) / VECTOR_BYTES;
   auto clear = [](Panel* panels, int count) {
-    ROLLED for (int i = threadIdx.x; i < count * PANEL_VECTORS; i += THREADS) reinterpret_cast<uint4*>(panels)[i] = {};
+    ROLLED for (int i = threadIdx.x; i < count * PANEL_VECTORS;
+                i += GATHERER_THREADS) reinterpret_cast<uint4*>(panels)[i] = {};
   };
   clear(shared.latent_queries(), LATENT_PANELS);
   clear(&shared.rotary_queries, 1);
@@ -53,21 +54,16 @@ INLINE bool start(const Args& args, const Maps& maps, Shared& shared, bool guess
   Sequence guessed(args, own_sequence);
   if (!gathers) shared.guessed_sequences[threadIdx.x % MOST_GUESSED] = guessed;
   if (threadIdx.x == 0) shared.set_up();
-  clear_queries(shared);
   __syncthreads();
-  if (warp() == 0) post_item(args, shared, guessing);
+  if (gathers) clear_queries(shared);
+  if (warp() == GATHERER_WARPS) post_item(args, shared, guessing);
   publish_to_wgmma();
   __syncthreads();
 
   StageSource source(shared);
   int pages[EARLY_STAGES];
   UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) pages[stage] = source.page(args, source.first_key(stage));
-  if (guessing) {
-    UNROLL for (int stage = 0; stage < EARLY && gathers; stage++) {
-      source.prefetch(args, source.first_key(stage), pages[stage]);
-    }
-    await_inputs();
-  }
+  if (guessing) await_inputs();
 
   // Small loads go before the keys, or they would queue behind them.
   copy_queries(args, shared);

@@ -100,7 +100,7 @@ impl Wide {
             BLOCKS_PER_SM: block.blocks_per_sm,
         };
         let shared_bytes = device.shared_to_fit_only(block.blocks_per_sm, block.shared_bytes);
-        let grid = Grid { shared_bytes, ..Grid::of_warps(schedule.blocks(), WARPS) };
+        let grid = Grid { shared_bytes, ..Grid::of_warps(schedule.blocks, WARPS) };
         Launch { kernel: &ATTEND, constants, grid }
     }
 }
@@ -111,7 +111,7 @@ pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, scratch: Scratch) -> 
     let device = &runtime.device;
     let wide = Wide::choose(device, plan);
     let args = wide.schedule.args(device, plan, scratch);
-    // SAFETY: the arguments are those of a validated plan, and the scratch has a record for each part.
+    // SAFETY: the arguments are those of a validated plan, and the scratch has a partial for each part.
     unsafe {
         runtime.launch(wide.attend(device, plan), &args)?;
         wide.schedule.join(runtime, plan, &args)

@@ -1,12 +1,13 @@
 // Which item a block has. Every block works that out from the lengths on the device.
 //
-// A share is all the call's tiles divided by `args.most_parts`, and a unit has a part for each whole share in it. So
-// only long units are split, and their parts together are never more than that. Those parts go to the first blocks.
+// A share is all the call's tiles divided by `args.most_parts`, and a unit has a part for each whole share in it,
+// unless fewer parts would be short already. So only long units are split, and their parts together are never more than
+// `args.most_parts`. Those parts go to the first blocks.
 #pragma once
-#include "attention/tile.cuh"
 #include "attention/wide/item.cuh"
 
-constexpr int SHORT_PART = launcher::SHORT_PART;  // in tiles: a part of no more is not worth cutting in two
+constexpr int KEYS_PER_TILE = launcher::KEYS_PER_TILE;  // as in tile.cuh, which the join does without
+constexpr int SHORT_PART = launcher::SHORT_PART;        // in tiles: a part of no more is not worth cutting in two
 
 // A sequence's units, which are weighed as if each saw all the keys that any might.
 struct Units {
@@ -19,10 +20,12 @@ struct Units {
     count = args.kv_heads * ceil_div(rows, ROWS);
     int keys = max(sequence.length - sequence.start, 0);
     if (args.window && args.window < keys) keys = min(keys, args.window + sequence.queries);
-    tiles = ceil_div(keys, TILE_KEYS);
+    tiles = ceil_div(keys, KEYS_PER_TILE);
   }
 
-  INLINE int parts(int share) const { return max(min(int(u32(tiles) / share), ceil_div(tiles, SHORT_PART)), 1); }
+  // Of each unit, if it may have this many.
+  INLINE int parts_up_to(int most) const { return max(min(most, ceil_div(tiles, SHORT_PART)), 1); }
+  INLINE int parts(int share) const { return parts_up_to(u32(tiles) / share); }
 };
 
 // The whole warp calls this.
@@ -41,14 +44,11 @@ INLINE int find_share(const Args& args, auto sequence_at) {
 
 // A sequence's items are [part][unit in a KV head][kv_head], so that those which read the same keys run together. Its
 // last rows see the most keys, so their units come first.
-INLINE Item item_of(const Args& args, const Sequence& sequence, int share, u32 number) {
-  Units units(args, sequence);
-  int parts = units.parts(share);
-  // Only wrong offsets lead here.
+INLINE Item item_of(const Args& args, int sequence, const Units& units, int parts, u32 number) {
   if (number >= units.count * parts) return {};
   int unit = units.count - 1 - number % units.count;
   int first_row = u32(unit) / args.kv_heads * ROWS;
-  return {.sequence = sequence.index,
+  return {.sequence = sequence,
           .kv_head = int(u32(unit) % args.kv_heads),
           .first_row = first_row,
           .rows = min(ROWS, units.rows - first_row),
@@ -59,6 +59,12 @@ INLINE Item item_of(const Args& args, const Sequence& sequence, int share, u32 n
 
 // Among the sequences sequence_at(0), sequence_at(1) and so on. The whole warp calls this.
 INLINE Item find_item(const Args& args, auto sequence_at) {
+  // One sequence needs no search, which saves a microsecond.
+  if (args.sequences == 1) {
+    Units units(args, sequence_at(0));
+    return item_of(args, 0, units, units.parts_up_to(u32(args.most_parts) / max(units.count, 1)), blockIdx.x);
+  }
+
   int share = find_share(args, sequence_at);
   auto split_items = [&](int index) {
     Units units(args, sequence_at(index));
@@ -77,31 +83,12 @@ INLINE Item find_item(const Args& args, auto sequence_at) {
     sequence = find_sequence(args, place, before, whole_items);
   }
   if (sequence == args.sequences) return {};
-  return item_of(args, sequence_at(sequence), share, place - before);
+  Units units(args, sequence_at(sequence));
+  return item_of(args, sequence, units, units.parts(share), place - before);
 }
 
-// An even part, in whole tiles, of the keys that an item's rows see. The whole warp calls this.
-INLINE Keys keys_of(const Args& args, const Sequence& sequence, const Item& item) {
-  int end_query = ceil_div(item.first_row + item.rows, RATIO);
-  TileSource all{.keys = sequence.visible<WARP_LANES>(args, item.first_row / RATIO, end_query)};
-  u32 even = u32(all.tiles()) / item.parts;
-  u32 left_over = u32(all.tiles()) % item.parts;
-  auto edge = [&](u32 part) { return all.first_key() + int(part * even + min(part, left_over)) * TILE_KEYS; };
-  Keys own{max(edge(item.part), all.keys.begin), min(edge(item.part + 1), all.keys.end)};
-  return own.empty() ? Keys{0, 0} : own;
-}
-
-// Whether this thread finds a page that the cache does not have. One spoils the whole sequence, so the parts of each
-// unit look at them all between them. THREADS adjacent threads call this.
-template <int THREADS>
-INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, const Item& item) {
-  bool bad = false;
-  if constexpr (PAGE > 0) {
-    Keys keys = sequence.visible<WARP_LANES>(args, 0, sequence.queries);
-    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x % THREADS;
-    ROLLED for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * THREADS) {
-      bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
-    }
-  }
-  return bad;
+// The same, from the lengths in memory.
+INLINE Item find_item(const Args& args) {
+  if (args.sequences > WARP_LANES) prefetch_lengths(args);
+  return find_item(args, [&](int index) { return Sequence(args, index); });
 }

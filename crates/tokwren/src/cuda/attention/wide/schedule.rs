@@ -1,12 +1,12 @@
 //! The host's side of `schedule.cuh`: how many items a call may have, and the joining of its split units.
 
-use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, record_bytes};
+use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, partial_bytes};
 use crate::{
     Result,
     cuda::{
         attention::{
             call::{self, Args, Merging},
-            shape::Shape,
+            shape::{Shape, TILE_KEYS},
         },
         runtime::{Constants, Device, Grid, Kernel, Launch, Runtime, constants},
     },
@@ -16,16 +16,16 @@ use crate::{
 
 const JOIN: Kernel = Kernel { name: "attention_wide_join", file: "attention/wide/join.cu" };
 
-/// It also holds one record of twice the rows for each SM.
+/// It also holds one partial of twice the rows for each SM.
 pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
-    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * record_bytes(MOST_ROWS, value_dim)])
+    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * partial_bytes(MOST_ROWS, value_dim)])
 }
 
 pub struct Schedule {
     /// The most in a unit.
     rows: usize,
-    /// The most units that the call can have, however its tokens fall into sequences.
-    most_units: usize,
+    /// The most items that the call can have, however its tokens fall into sequences.
+    pub blocks: usize,
     /// A part of this many tiles is not cut further.
     short_part: usize,
     /// The most parts that split units have together. Zero if none can be split.
@@ -48,11 +48,9 @@ impl Schedule {
         let room = device.sms * blocks_per_sm;
         // Twice as many as are wanted, since the kernel rounds a share up and a unit's parts down.
         let most_parts = if may_split { room.min(2 * most_units * parts_per_unit) } else { 0 };
-        Self { rows, most_units, short_part, most_parts }
-    }
-
-    pub fn blocks(&self) -> usize {
-        self.most_parts + self.most_units
+        // The units of one sequence are all split, or none is.
+        let blocks = if plan.sequences == 1 { most_parts.max(most_units) } else { most_parts + most_units };
+        Self { rows, blocks, short_part, most_parts }
     }
 
     /// Whether a sequence has only one unit. Otherwise the others find its keys in L2.
@@ -65,27 +63,28 @@ impl Schedule {
         Args::for_wide(plan, self.most_parts, merging)
     }
 
-    /// The constants of `schedule.cuh`, but for those of `tile.cuh`.
+    /// The constants of `call.cuh`, `item.cuh` and `schedule.cuh`.
     pub fn constants(&self, plan: &AttentionPlan) -> Constants {
-        constants!(..self.item_constants(plan), SHORT_PART: self.short_part)
-    }
-
-    /// The constants of `item.cuh`.
-    fn item_constants(&self, plan: &AttentionPlan) -> Constants {
-        constants!(..call::constants(plan), ROWS: self.rows, RECORD_BYTES: record_bytes(self.rows, plan.v_dim))
+        constants! {
+            ..call::constants(plan),
+            ROWS: self.rows,
+            PARTIAL_BYTES: partial_bytes(self.rows, plan.v_dim),
+            KEYS_PER_TILE: TILE_KEYS,
+            SHORT_PART: self.short_part,
+        }
     }
 
     /// Merges the parts of split units, if there may be any.
     ///
     /// # Safety
-    /// `args` must be from [`Self::args`], and the last launch must have left its records there.
+    /// `args` must be from [`Self::args`], and the last launch must have left its partials there.
     pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
         if self.most_parts == 0 {
             return Ok(());
         }
         let device = &runtime.device;
-        let warps = device.tuned("join.warps", 8);
-        let constants = constants!(..self.item_constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 8));
+        let warps = device.tuned("join.warps", if self.most_parts > 64 { 16 } else { 8 });
+        let constants = constants!(..self.constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 4));
         let blocks_y = (device.tuned("join.blocks", 2 * device.sms) / self.most_parts).max(1);
         let grid =
             Grid { blocks_y, needs_l1: device.tuned("join.l1", 1) != 0, ..Grid::of_warps(self.most_parts, warps) };
