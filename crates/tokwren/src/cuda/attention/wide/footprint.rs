@@ -10,6 +10,8 @@ pub const WARPS: usize = 4;
 /// Rows come in these, and a warp weighs one.
 pub const OCTET: usize = 8;
 pub const MOST_ROWS: usize = WARPS * OCTET;
+/// With this many, a thread may still have all 255 registers.
+pub const MOST_BLOCKS_PER_SM: usize = 2;
 
 /// What a row of an operand holds.
 const MMA_BYTES: usize = 32;
@@ -78,10 +80,4 @@ pub fn partial_bytes(rows: usize, value_dim: usize) -> usize {
     const PADDING: usize = 4;
     const STATISTICS: usize = 2;
     rows * (value_dim.next_multiple_of(BANKS) + PADDING + STATISTICS) * size_of::<f32>()
-}
-
-/// `sizeof(Record)` of `item.cuh`.
-pub fn record_bytes(rows: usize, value_dim: usize) -> usize {
-    const ITEM_BYTES: usize = 32;
-    ITEM_BYTES + partial_bytes(rows, value_dim)
 }

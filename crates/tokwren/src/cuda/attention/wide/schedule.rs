@@ -1,0 +1,95 @@
+//! The host's side of `schedule.cuh`: how many items a call may have, and the joining of its split units.
+
+use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, partial_bytes};
+use crate::{
+    Result,
+    cuda::{
+        attention::{
+            call::{self, Args, Merging},
+            shape::{Shape, TILE_KEYS},
+        },
+        runtime::{Constants, Device, Grid, Kernel, Launch, Runtime, constants},
+    },
+    ops::plans::AttentionPlan,
+    workspace::Scratch,
+};
+
+const JOIN: Kernel = Kernel { name: "attention_wide_join", file: "attention/wide/join.cu" };
+
+/// It also holds one partial of twice the rows for each SM.
+pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
+    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * partial_bytes(MOST_ROWS, value_dim)])
+}
+
+pub struct Schedule {
+    /// The most in a unit.
+    rows: usize,
+    /// The most items that the call can have, however its tokens fall into sequences.
+    pub blocks: usize,
+    /// A part of this many tiles is not cut further.
+    short_part: usize,
+    /// The most parts that split units have together. Zero if none can be split.
+    most_parts: usize,
+}
+
+impl Schedule {
+    pub fn new(device: &Device, plan: &AttentionPlan, rows: usize, blocks_per_sm: usize) -> Self {
+        /// A partial is as large as two or three tiles, and is both written and read.
+        const SHORT_PART: usize = 4;
+        let units_per_kv_head = match plan.options.query_offsets {
+            // Each sequence has at most one unit that is not full.
+            Some(_) => plan.tokens * plan.ratio / rows + plan.sequences.min(plan.tokens),
+            None => plan.sequences * (plan.max_queries * plan.ratio).div_ceil(rows),
+        };
+        let most_units = units_per_kv_head * plan.kv_heads;
+        let short_part = device.tuned("wide.share", SHORT_PART);
+        let parts_per_unit = Shape::of(plan, plan.max_queries).tiles() / short_part;
+        let may_split = parts_per_unit > 1 && !plan.options.batch_invariant;
+        let room = device.sms * blocks_per_sm;
+        // Twice as many as are wanted, since the kernel rounds a share up and a unit's parts down.
+        let most_parts = if may_split { room.min(2 * most_units * parts_per_unit) } else { 0 };
+        // The units of one sequence are all split, or none is.
+        let blocks = if plan.sequences == 1 { most_parts.max(most_units) } else { most_parts + most_units };
+        Self { rows, blocks, short_part, most_parts }
+    }
+
+    /// Whether a sequence has only one unit. Otherwise the others find its keys in L2.
+    pub fn reads_once(&self, device: &Device, plan: &AttentionPlan) -> bool {
+        plan.max_queries == 1 && plan.ratio <= self.rows && device.allows("read_once")
+    }
+
+    pub fn args(&self, device: &Device, plan: &AttentionPlan, mut scratch: Scratch) -> Args {
+        let merging = Merging { partials: scratch.take(scratch_bytes(device, plan.v_dim)), arrivals: 0 };
+        Args::for_wide(plan, self.most_parts, merging)
+    }
+
+    /// The constants of `call.cuh`, `item.cuh` and `schedule.cuh`.
+    pub fn constants(&self, plan: &AttentionPlan) -> Constants {
+        constants! {
+            ..call::constants(plan),
+            ROWS: self.rows,
+            PARTIAL_BYTES: partial_bytes(self.rows, plan.v_dim),
+            KEYS_PER_TILE: TILE_KEYS,
+            SHORT_PART: self.short_part,
+        }
+    }
+
+    /// Merges the parts of split units, if there may be any.
+    ///
+    /// # Safety
+    /// `args` must be from [`Self::args`], and the last launch must have left its partials there.
+    pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
+        if self.most_parts == 0 {
+            return Ok(());
+        }
+        let device = &runtime.device;
+        let warps = device.tuned("join.warps", if self.most_parts > 64 { 16 } else { 8 });
+        let constants = constants!(..self.constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 4));
+        let blocks_y = (device.tuned("join.blocks", 2 * device.sms) / self.most_parts).max(1);
+        let grid =
+            Grid { blocks_y, needs_l1: device.tuned("join.l1", 1) != 0, ..Grid::of_warps(self.most_parts, warps) };
+        let launch = Launch { kernel: &JOIN, constants, grid };
+        // SAFETY: as the caller promises.
+        unsafe { runtime.launch(launch, args) }
+    }
+}
