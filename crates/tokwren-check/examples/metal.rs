@@ -5,7 +5,7 @@ use std::{fs, path::Path};
 
 use anyhow::{Context, Result, anyhow, ensure};
 use naga::{
-    AddressSpace, Module,
+    AddressSpace, Module, TypeInner,
     back::msl,
     valid::{Capabilities, ModuleInfo, ValidationFlags, Validator},
 };
@@ -27,6 +27,8 @@ struct Needs {
 const APPLE: Needs = Needs { threads: 1024, workgroup_bytes: 32 << 10, buffers: 29 };
 /// Metal gives each variable in workgroup memory a multiple of this.
 const WORKGROUP_ALIGNMENT: u32 = 16;
+/// What matrices need of the arrays that they are loaded from and stored to.
+const MATRIX_ALIGNMENT: u32 = 16;
 /// The back end binds one more buffer than a shader declares.
 const UNDECLARED_BUFFERS: u32 = 1;
 
@@ -61,10 +63,27 @@ impl Needs {
     }
 }
 
+/// NVIDIA's driver packs the variables of workgroup memory, and then takes the arrays of matrices to be aligned.
+fn check_alignment_of_matrices(module: &Module) -> Result<()> {
+    if !module.types.iter().any(|(_, ty)| matches!(ty.inner, TypeInner::CooperativeMatrix { .. })) {
+        return Ok(());
+    }
+    for (_, variable) in module.global_variables.iter() {
+        let bytes = module.types[variable.ty].inner.size(module.to_ctx());
+        ensure!(
+            variable.space != AddressSpace::WorkGroup || bytes.is_multiple_of(MATRIX_ALIGNMENT),
+            "`{}` has {bytes} bytes, and beside matrices it needs a multiple of {MATRIX_ALIGNMENT}",
+            variable.name.as_deref().unwrap_or_default()
+        );
+    }
+    Ok(())
+}
+
 fn translate(path: &Path) -> Result<Needs> {
     let source = fs::read_to_string(path)?;
     let module = naga::front::wgsl::parse_str(&source).map_err(|error| anyhow!(error.emit_to_string(&source)))?;
     let info = Validator::new(ValidationFlags::all(), CAPABILITIES).validate(&module)?;
+    check_alignment_of_matrices(&module)?;
     let needs = Needs::of(&module, &info)?;
     ensure!(needs.are_within(APPLE), "it has {needs:?}, and Apple's GPUs allow {APPLE:?}");
     let options = msl::Options { lang_version: METAL_VERSION, force_loop_bounding: false, ..Default::default() };

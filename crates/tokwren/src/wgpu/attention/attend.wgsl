@@ -7,16 +7,8 @@
 // Constants
 //   ROWS                      the query heads of a workgroup, which share a KV head
 //   LANES                     the threads of a team
-// Arguments
-//   args.groups               the workgroups that a token's heads take, for each chunk
-//   args.groups_per_kv_head   those of them that share a KV head
-//   args.chunks               how many chunks all the contexts together are cut into, about
-//   args.least_chunk          the fewest keys in one
-// Tensors for join.wgsl, which are absent if no context is cut
-//   partials                  [parts, q_heads, DIM]         partials_store_quad
-//   statistics                [parts, q_heads] of Softmax   statistics_set_raw
-//   spans                     [tokens] of Span              spans_set_raw
 #include attention/call
+#include attention/chunks
 #include attention/keys
 #include attention/parts
 #include attention/scores
@@ -25,52 +17,11 @@
 const TEAMS = THREADS / LANES;
 // The keys that the whole workgroup takes at a step.
 const STEP = TEAM_KEYS * TEAMS;
-// No context is longer.
-const MOST_KEYS = 1u << 30u;
+// So that a team's keys share a page.
+const KEY_ALIGNMENT = TEAM_KEYS;
 
 fn own_team() -> u32 { return thread / LANES; }
 fn own_lane() -> u32 { return thread % LANES; }
-
-// Chunk `index` of the `count` that a token's keys are cut into, which have `size` keys each.
-struct Chunk {
-  token: u32,
-  index: u32,
-  count: u32,
-  size: u32,
-}
-
-var<workgroup> found_chunk: Chunk;
-
-// Which chunk makes a part. A part that no token needs gets a count of zero.
-//
-// All chunks have one size, from the lengths on the device, so a long context gets more of them than a short one. Each
-// thread counts the chunks of one token.
-fn chunk_of(part: u32) -> Chunk {
-  if !spans_GIVEN { return Chunk(part, 0u, 1u, MOST_KEYS); }
-  let has_token = thread < args.tokens;
-  let token = min(thread, args.tokens - 1u);
-  let sequence = sequence_of(token);
-  let seen = seen_by(sequence, token);
-  let keys = select(0u, u32(seen.end - team_start(seen.begin)), has_token && !is_tiled(sequence));
-
-  let lanes = next_power_of_two(args.tokens);
-  let all_keys = sum_over(f32(keys), within_team(lanes));
-  let even_share = u32(min(all_keys / f32(args.chunks), f32(MOST_KEYS)));
-  let size = max(args.least_chunk, (even_share / STEP + 1u) * STEP);
-
-  let count = select(0u, max(div_ceil(keys, size), 1u), has_token);
-  let counted = scan(vec4(count), lanes);
-  let index = part - counted.before.x;
-  if index < count { found_chunk = Chunk(thread, index, count, size); }
-  if thread == 0u && part >= counted.whole.x { found_chunk = Chunk(); }
-  return workgroupUniformLoad(&found_chunk);
-}
-
-// A chunk's keys. The first chunk may start a little before those that are seen.
-fn keys_of(chunk: Chunk, seen: Keys) -> Keys {
-  let begin = team_start(seen.begin) + i32(chunk.index * chunk.size);
-  return Keys(begin, begin + min(i32(chunk.size), seen.end - begin));
-}
 
 // The heads of a workgroup.
 struct Heads {
@@ -187,13 +138,6 @@ fn merge_teams(row: u32, quad: u32) -> Partial {
   return partial;
 }
 
-fn write_part(part: u32, head: u32, dimension: u32, partial: Partial) {
-  partials_store_quad(at2(args.partials, part, head) + dimension, QUAD, partial.values);
-  if dimension == 0u {
-    statistics_set_raw(at2(args.statistics, part, head), raw_2(bitcast<vec2u>(pack_softmax(partial.softmax))));
-  }
-}
-
 // Merges the teams and writes the result, with a thread to each quad of a row.
 fn write_rows(part: u32, chunk: Chunk, heads: Heads) {
   const ROW_QUADS = DIM / QUAD;
@@ -201,12 +145,7 @@ fn write_rows(part: u32, chunk: Chunk, heads: Heads) {
   for (var place = thread; place < rows * ROW_QUADS; place += THREADS) {
     let row = place / ROW_QUADS;
     let quad = place % ROW_QUADS;
-    let partial = merge_teams(row, quad);
-    if chunk.count == 1u {
-      write_row(chunk.token, heads.first + row, QUAD * quad, partial);
-    } else {
-      write_part(part, heads.first + row, QUAD * quad, partial);
-    }
+    write_part(part, chunk, heads.first + row, QUAD * quad, merge_teams(row, quad));
   }
 }
 
@@ -215,9 +154,7 @@ fn run(workgroup: u32) {
   let chunk = chunk_of(part);
   if chunk.count == 0u { return; }
   let group = workgroup % args.groups;
-  if group == 0u && chunk.index == 0u && thread == 0u {
-    spans_set_raw(at(args.spans, chunk.token), pack_span(Span(part, chunk.count)));
-  }
+  write_span(part, chunk, group);
   let sequence = sequence_of(chunk.token);
   if is_tiled(sequence) { return; }
 
@@ -225,7 +162,7 @@ fn run(workgroup: u32) {
   let own_first = VALUES * own_lane();
   let dimensions = Dimensions(min(own_first, KEY_DIM - VALUES), min(own_first, DIM - VALUES));
   let seen = seen_by(sequence, chunk.token);
-  let keys = keys_of(chunk, seen);
+  let keys = keys_in(chunk, seen);
   let anchor = anchor_of(sequence, chunk.token);
 
   // A stray page spoils all the queries of its sequence, even those that do not see it.

@@ -35,8 +35,8 @@ fn fetch_key(key_index: u32, dimension: u32) -> Raw {
 }
 
 const PAST_ALL_KEYS = 0x7fffffff;
-var<workgroup> spanned_begin: atomic<i32>;
-var<workgroup> spanned_end: atomic<i32>;
+var<workgroup> spanned_begin: PaddedAtomic;
+var<workgroup> spanned_end: PaddedAtomic;
 
 // From the first key that any of some queries sees to the last, which may end before it begins. The whole workgroup
 // calls this.
@@ -48,23 +48,27 @@ fn seen_by_any(sequence: Sequence, first_token: u32, end_token: u32) -> Keys {
   }
   workgroupBarrier();
   if thread == 0u {
-    atomicStore(&spanned_begin, PAST_ALL_KEYS);
-    atomicStore(&spanned_end, 0);
+    atomicStore(&spanned_begin[0], PAST_ALL_KEYS);
+    atomicStore(&spanned_end[0], 0);
   }
   workgroupBarrier();
-  atomicMin(&spanned_begin, own.begin);
-  atomicMax(&spanned_end, own.end);
+  atomicMin(&spanned_begin[0], own.begin);
+  atomicMax(&spanned_end[0], own.end);
   workgroupBarrier();
-  return Keys(atomicLoad(&spanned_begin), atomicLoad(&spanned_end));
+  return Keys(atomicLoad(&spanned_begin[0]), atomicLoad(&spanned_end[0]));
 }
 
-// Whether this thread finds a stray page among those of all a sequence's queries. The whole workgroup calls this.
-fn finds_stray_page(sequence: Sequence) -> bool {
-  let reached = seen_by_any(sequence, sequence.first_token, sequence.end_token);
+// Whether this thread finds a stray page among its share of those that hold some keys.
+fn finds_stray_page_in(sequence: Sequence, reached: Keys) -> bool {
   let first_entry = u32(reached.begin) >> args.page_bits;
   var stray = false;
   for (var entry = first_entry + thread; (entry << args.page_bits) < u32(reached.end); entry += THREADS) {
     stray |= page_at(sequence, entry) >= args.pages;
   }
   return stray;
+}
+
+// The same, among those of all a sequence's queries. The whole workgroup calls this.
+fn finds_stray_page(sequence: Sequence) -> bool {
+  return finds_stray_page_in(sequence, seen_by_any(sequence, sequence.first_token, sequence.end_token));
 }

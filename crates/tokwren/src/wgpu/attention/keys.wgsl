@@ -29,9 +29,6 @@ struct Places {
 // A thread's dimensions of each of them.
 alias Fetched = array<Raw, TEAM_KEYS>;
 
-// Teams start at multiples of TEAM_KEYS, so that their keys share a page.
-fn team_start(key: i32) -> i32 { return key & ~i32(TEAM_KEYS - 1u); }
-
 fn pages_of(sequence: Sequence, keys: vec4u) -> vec4u {
   if !page_table_GIVEN { return vec4(sequence.index); }
   if !SHORT_PAGES { return vec4(page_at(sequence, keys[0] >> args.page_bits)); }

@@ -1,6 +1,6 @@
 //! The scratch through which `attend.wgsl` hands the parts of split contexts to `join.wgsl`.
 
-use super::shape::{MOST_ROWS, MOST_THREADS, Shape, filling_workgroups};
+use super::{shape::{MOST_ROWS, MOST_THREADS, Shape, filling_workgroups}, tiles::{DECODE_ROWS, MOST_DECODE_DIM}};
 use crate::{
     DType, Result,
     layout::RawView,
@@ -37,7 +37,9 @@ impl Parts {
 
 /// Contexts are cut only if a workgroup has a thread for each token.
 pub fn scratch_bytes(device: &Device, tokens: usize, q_heads: usize, dim: usize) -> usize {
-    let rows = filling_workgroups(device) * MOST_ROWS + tokens.min(MOST_THREADS) * q_heads;
+    let may_take_matrices = device.matrices.is_some() && dim <= MOST_DECODE_DIM;
+    let most_rows = if may_take_matrices { DECODE_ROWS } else { MOST_ROWS };
+    let rows = filling_workgroups(device) * most_rows + tokens.min(MOST_THREADS) * q_heads;
     let partials = rows * dim * WORD;
     let statistics = rows * SOFTMAX_WORDS * WORD;
     let spans = MOST_THREADS * SPAN_WORDS * WORD;

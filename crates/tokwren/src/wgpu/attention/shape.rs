@@ -1,8 +1,9 @@
 //! How the work of an attention call is divided.
 
+use super::tiles::{self, DECODE_KEYS, DECODE_ROWS, DECODE_THREADS, MOST_DECODE_DIM};
 use crate::{
     ops::plans::AttentionPlan,
-    wgpu::runtime::{Device, QUAD, USUAL_SUBGROUP, VALUES},
+    wgpu::runtime::{Device, Matrices, QUAD, USUAL_SUBGROUP, VALUES},
 };
 
 /// The most query heads that share a workgroup's pass over the keys.
@@ -15,6 +16,8 @@ pub const TEAM_KEYS: usize = QUAD;
 const LEAST_STEPS: usize = 2;
 
 pub struct Shape {
+    /// If `tiles/decode.wgsl` takes the call.
+    pub matrices: Option<Matrices>,
     /// Query heads in a workgroup.
     pub rows: usize,
     /// The workgroups that one token's heads take.
@@ -30,16 +33,23 @@ pub struct Shape {
 
 impl Shape {
     pub fn choose(device: &Device, plan: &AttentionPlan) -> Self {
-        let groups_per_kv_head = plan.ratio.div_ceil(MOST_ROWS);
+        let matrices = device.matrices.filter(|_| pays_for_matrices(device, plan));
         let lanes = (plan.dim.max(plan.v_dim) / VALUES).next_power_of_two();
-        let threads = threads(device, plan, lanes).max(lanes);
+        let (most_rows, threads, step) = if matrices.is_some() {
+            (DECODE_ROWS, DECODE_THREADS, DECODE_KEYS)
+        } else {
+            let threads = threads(device, plan, lanes).max(lanes);
+            (device.tuned("attention.rows", MOST_ROWS), threads, TEAM_KEYS * threads / lanes)
+        };
+        let groups_per_kv_head = plan.ratio.div_ceil(most_rows);
         let mut shape = Self {
+            matrices,
             rows: plan.ratio.div_ceil(groups_per_kv_head),
             groups: plan.kv_heads * groups_per_kv_head,
             lanes,
             threads,
             chunks: 0,
-            least_chunk: device.tuned("attention.least_steps", LEAST_STEPS) * TEAM_KEYS * threads / lanes,
+            least_chunk: device.tuned("attention.least_steps", LEAST_STEPS) * step,
         };
         if shape.cuts_contexts(plan) {
             let to_fill = filling_workgroups(device) / shape.groups;
@@ -60,6 +70,13 @@ impl Shape {
     pub fn parts(&self, plan: &AttentionPlan) -> usize {
         plan.tokens + self.chunks
     }
+}
+
+/// Matrices read the keys once, where teams would read them several times.
+fn pays_for_matrices(device: &Device, plan: &AttentionPlan) -> bool {
+    let has_many_heads = plan.ratio > device.tuned("attention.most_ratio", MOST_ROWS);
+    let has_short_lines = plan.dim.max(plan.v_dim) <= MOST_DECODE_DIM;
+    has_many_heads && has_short_lines && tiles::suits_matrices(plan) && !plan.options.batch_invariant
 }
 
 fn threads(device: &Device, plan: &AttentionPlan, lanes: usize) -> usize {

@@ -4,27 +4,32 @@ use super::{call::Call, narrow::Narrowed};
 use crate::{
     ops::plans::ProductPlan,
     wgpu::runtime::{
-        Kernel, Matrices,
+        Device, Kernel, Matrices, QUAD, VALUES,
         matrices::{FRAGMENT, THREADS},
     },
 };
 
-/// Two threads load each row of a tile.
-pub const TILE_ROWS: usize = THREADS / 2;
-/// The rows that a subgroup sums.
-const OWN_ROWS: usize = 2 * FRAGMENT;
-/// A fragment for each of the two subgroups that may share those rows.
-pub const LEAST_GROUP: usize = 2 * FRAGMENT;
-/// Two threads load each member too.
-pub const MOST_GROUP: usize = THREADS / 2;
+pub const TILE_ROWS: usize = 128;
+pub const LEAST_GROUP: usize = FRAGMENT;
+pub const MOST_GROUP: usize = 128;
 
-pub fn kernel(matrices: Matrices, call: Call, narrowed: Narrowed) -> Kernel {
-    let row_tiles = call.piece.rows.len().div_ceil(TILE_ROWS);
-    let subgroups_per_row = matrices.subgroups / (TILE_ROWS / OWN_ROWS);
-    let kernel = Kernel::new("product/matrix", call.groups.count * row_tiles, THREADS)
-        .constant("TILE_ROWS", TILE_ROWS)
-        .constant("ROW_FRAGMENTS", OWN_ROWS / FRAGMENT)
-        .constant("MEMBER_FRAGMENTS", call.groups.size / subgroups_per_row / FRAGMENT)
+pub fn kernel(device: &Device, matrices: Matrices, call: Call, narrowed: Narrowed) -> Kernel {
+    let rows = device.tuned("matrix.rows", TILE_ROWS);
+    let threads = device.tuned("matrix.threads", THREADS);
+    let columns = device.tuned("matrix.columns", 64);
+    let matrices = Matrices { subgroups: matrices.subgroups * threads / THREADS, ..matrices };
+    let fragments = rows / FRAGMENT * (call.groups.size / FRAGMENT) / matrices.subgroups;
+    let member_fragments = device.tuned("matrix.members", 1 << fragments.ilog2().div_ceil(2)).min(call.groups.size / FRAGMENT);
+    let teams = threads / (columns / VALUES);
+    let row_tiles = call.piece.rows.len().div_ceil(rows);
+    let kernel = Kernel::new("product/matrix", call.groups.count * row_tiles, threads)
+        .constant("TILE_ROWS", rows)
+        .constant("COLUMN_FRAGMENTS", columns / FRAGMENT)
+        .constant("ROW_FRAGMENTS", fragments / member_fragments)
+        .constant("MEMBER_FRAGMENTS", member_fragments)
+        .constant("WEIGHT_LOADS", (rows / QUAD).div_ceil(teams))
+        .constant("INPUT_LOADS", call.groups.size.div_ceil(teams))
+        .constant("GROUPS_FIRST", device.tuned("matrix.order", 0) == 1)
         .arg("row_tiles", row_tiles)
         .input("exponents", narrowed.exponents, 1);
     let plan = ProductPlan { x: narrowed.values, norm: None, ..*call.plan };

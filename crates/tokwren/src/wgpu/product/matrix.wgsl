@@ -1,14 +1,18 @@
 // Products of many slots, on cooperative matrices. A workgroup takes TILE_ROWS rows for one group, and a subgroup sums
-// some fragments of rows for some of members. Thirty-two columns at a time pass through workgroup memory as f16, while
-// the next are on their way. To fill that, a thread loads sixteen columns of one row, and of one member.
+// some fragments of rows for some of members. TILE_COLUMNS columns at a time pass through workgroup memory as f16, while
+// the next are on their way. To fill that, a team loads quads of rows and some members, with eight columns to a thread.
 //
 // narrow.wgsl has fitted the inputs to f16. Weights are first taken at a scale that suits those of real models, and each
 // row's largest is noted on the way. If any row did not fit, the workgroup starts again, with a scale for each row.
 //
 // Constants
-//   TILE_ROWS          the rows of a workgroup, which is half its threads
-//   ROW_FRAGMENTS      those of a subgroup
+//   TILE_ROWS          the rows of a workgroup
+//   COLUMN_FRAGMENTS   the columns of a step
+//   ROW_FRAGMENTS      the rows of a subgroup
 //   MEMBER_FRAGMENTS   and its members
+//   WEIGHT_LOADS       the quads of rows that a team loads
+//   INPUT_LOADS        and the members
+//   GROUPS_FIRST       order
 // Arguments
 //   args.row_tiles     the workgroups that a group takes
 // Tensors
@@ -16,8 +20,7 @@
 #include product/call
 #include runtime/matrices/fragments
 
-const TILE_COLUMNS = 32u;
-const COLUMN_FRAGMENTS = 2u;
+const TILE_COLUMNS = COLUMN_FRAGMENTS * FRAGMENT;
 
 // `operands` has a line for each row of weights, and then one for each member.
 const LINE_STRIDE = TILE_COLUMNS + OPERAND_GAP;
@@ -35,7 +38,7 @@ const LARGEST_F16 = 65504.0;
 const LEAST_FITTING = 0x1p-8f;
 
 var<workgroup> row_exponents: array<i32, TILE_ROWS>;
-var<workgroup> has_misfit: atomic<u32>;
+var<workgroup> has_misfit: PaddedAtomic;
 
 // What a subgroup sums.
 const SUBGROUP_ROWS = ROW_FRAGMENTS * FRAGMENT;
@@ -44,47 +47,59 @@ fn first_row_of(subgroup: u32) -> u32 { return subgroup % SUBGROUPS_ACROSS * SUB
 fn first_member_of(subgroup: u32) -> u32 { return subgroup / SUBGROUPS_ACROSS * MEMBER_FRAGMENTS * FRAGMENT; }
 alias OwnSums = array<array<SumFragment, ROW_FRAGMENTS>, MEMBER_FRAGMENTS>;
 
-// What a thread loads: eight columns of each fragment, in one line of weights and one of inputs.
-const LINE_LANES = FRAGMENT / VALUES;
-fn loaded_line() -> u32 { return thread / LINE_LANES; }
-fn loaded_column(fragment: u32) -> u32 { return FRAGMENT * fragment + thread % LINE_LANES * VALUES; }
-fn loads_inputs() -> bool { return loaded_line() < GROUP; }
+// What a thread loads. There may be more teams than lines for them.
+const LANES = TILE_COLUMNS / VALUES;
+const TEAMS = THREADS / LANES;
+const TILE_QUADS = TILE_ROWS / QUAD;
+fn own_column() -> u32 { return thread % LANES * VALUES; }
+fn loaded_by_team(load: u32) -> u32 { return TEAMS * load + thread / LANES; }
+fn team_loads(count: u32) -> bool { return TEAMS <= count || loaded_by_team(0u) < count; }
 
 // Where that comes from.
 struct Source {
   expert: u32,
-  octet: u32,
-  // The index in `x` of the member's first input.
-  inputs: u32,
+  first_octet: u32,
+  // The index in `x` of each member's first input.
+  inputs: array<u32, INPUT_LOADS>,
 }
 
 struct Loaded {
-  weights: array<Fetched, COLUMN_FRAGMENTS>,
-  x: array<Raw, COLUMN_FRAGMENTS>,
+  weights: array<Loads, WEIGHT_LOADS>,
+  x: array<vec4u, INPUT_LOADS>,
 }
 
-fn load(source: Source, first_column: u32) -> Loaded {
+// A number for each row that a thread loads.
+alias ByRow = array<vec4f, WEIGHT_LOADS>;
+
+fn load_step(source: Source, first_column: u32) -> Loaded {
+  let column = readable(first_column + own_column());
   var loaded: Loaded;
-  @unroll for fragment in COLUMN_FRAGMENTS {
-    let column = readable(first_column + loaded_column(fragment));
-    loaded.weights[fragment] = fetch_row(source.expert, source.octet, loaded_line() % OCTET, column);
-    if loads_inputs() { loaded.x[fragment] = x_fetch(source.inputs + column); }
+  @unroll for load in WEIGHT_LOADS {
+    let quad = loaded_by_team(load) % TILE_QUADS;
+    let octet = readable_octet(source.first_octet + quad / OCTET_QUADS);
+    loaded.weights[load] = fetch_quad(source.expert, octet, quad % OCTET_QUADS, column);
   }
+  @unroll for load in INPUT_LOADS { loaded.x[load] = words_4(x_fetch(source.inputs[load] + column)); }
   return loaded;
 }
 
-// Gives the largest magnitude among the weights, before their scale.
-fn fill_tiles(loaded: Loaded, first_column: u32, weight_scale: f32) -> f32 {
-  var magnitude = 0.0;
-  @unroll for fragment in COLUMN_FRAGMENTS {
-    let count = columns_left(first_column + loaded_column(fragment));
-    let place = loaded_line() * LINE_STRIDE + loaded_column(fragment);
-    let weights = weights_of(loaded.weights[fragment], count);
-    magnitude = max(magnitude, largest_magnitude(weights));
-    put_operands(place, weights * weight_scale);
-    if loads_inputs() { put_operands(FIRST_INPUT + place, x_widen(kept_if(loaded.x[fragment], count > 0))); }
+// Raises `magnitudes` to the largest among each row's weights, before their scale.
+fn put_weights(loaded: Loaded, count: i32, scales: ByRow, magnitudes: ptr<function, ByRow>) {
+  @unroll for load in WEIGHT_LOADS {
+    let quad = loaded_by_team(load);
+    @unroll for row in QUAD {
+      let weights = weights_of(row_of(loaded.weights[load], quad % OCTET_QUADS, row), count);
+      magnitudes[load][row] = max(magnitudes[load][row], largest_magnitude(weights));
+      put_operands((QUAD * quad + row) * LINE_STRIDE + own_column(), weights * scales[load][row]);
+    }
   }
-  return magnitude;
+}
+
+fn put_inputs(loaded: Loaded, count: i32) {
+  @unroll for load in INPUT_LOADS {
+    let place = FIRST_INPUT + loaded_by_team(load) * LINE_STRIDE + own_column();
+    put_packed(place, select(vec4u(), loaded.x[load], count > 0));
+  }
 }
 
 fn multiply_tiles(sums: ptr<function, OwnSums>) {
@@ -104,24 +119,45 @@ fn multiply_tiles(sums: ptr<function, OwnSums>) {
   }
 }
 
-// Adds up all the columns, and gives the largest magnitude in the row that this thread loads.
-fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, weight_scale: f32) -> f32 {
+// Adds up all the columns, and gives the largest magnitude that this thread met in each row.
+fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, scales: ByRow) -> ByRow {
   let has_members = multiplies() && first_member_of(own_subgroup()) < group.count;
-  var magnitude = 0.0;
-  var loaded = load(source, 0u);
+  var magnitudes: ByRow;
+  var loaded = load_step(source, 0u);
   for (var first = 0u; first < columns_to_sum(group); first += TILE_COLUMNS) {
-    magnitude = max(magnitude, fill_tiles(loaded, first, weight_scale));
+    let count = columns_left(first + own_column());
+    if team_loads(TILE_QUADS) { put_weights(loaded, count, scales, &magnitudes); }
+    if team_loads(GROUP) { put_inputs(loaded, count); }
+    loaded = load_step(source, first + TILE_COLUMNS);
     workgroupBarrier();
-    loaded = load(source, first + TILE_COLUMNS);
     if has_members { multiply_tiles(sums); }
     workgroupBarrier();
   }
-  return team_max(magnitude, LINE_LANES);
+  return magnitudes;
 }
 
 fn fits_usually(magnitude: f32) -> bool {
   let scaled = magnitude * power_of_two(-USUAL_EXPONENT);
   return is_zero(magnitude) || (LEAST_FITTING <= scaled && scaled <= LARGEST_F16);
+}
+
+// Notes each row's exponent, and whether any is not the usual one. It gives what to multiply their weights by.
+fn fit_rows(first_row: u32, magnitudes: ByRow) -> ByRow {
+  var scales: ByRow;
+  @unroll for load in WEIGHT_LOADS {
+    @unroll for row in QUAD {
+      let line = QUAD * loaded_by_team(load) + row;
+      let magnitude = team_max(magnitudes[load][row], LANES);
+      var exponent = USUAL_EXPONENT;
+      if first_row + line < args.rows && !fits_usually(magnitude) {
+        exponent = fitting_exponent(magnitude);
+        atomicStore(&has_misfit[0], 1);
+      }
+      if team_loads(TILE_QUADS) && own_column() == 0u { row_exponents[line] = exponent; }
+      scales[load][row] = power_of_two(-exponent);
+    }
+  }
+  return scales;
 }
 
 // Puts each subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
@@ -152,27 +188,25 @@ fn write_fragment(group: Group, first_row: u32, number: u32) {
 }
 
 fn run(workgroup: u32) {
-  let group = group_of(workgroup / args.row_tiles);
+  let group = group_of(select(workgroup / args.row_tiles, workgroup % args.group_count, GROUPS_FIRST));
   if !is_here(group) { return; }
-  let first_row = workgroup % args.row_tiles * TILE_ROWS;
-  let loaded_row = first_row + loaded_line();
-  let source = Source(expert_in_piece(group), readable_octet(loaded_row / OCTET), inputs_of(group, loaded_line()));
-  if thread == 0u { atomicStore(&has_misfit, 0u); }
+  let first_row = select(workgroup % args.row_tiles, workgroup / args.group_count, GROUPS_FIRST) * TILE_ROWS;
+  var source: Source;
+  source.expert = expert_in_piece(group);
+  source.first_octet = first_row / OCTET;
+  @unroll for load in INPUT_LOADS { source.inputs[load] = inputs_of(group, loaded_by_team(load)); }
+  if thread == 0u { atomicStore(&has_misfit[0], 0); }
   workgroupBarrier();
   prepare_decoder();
 
   var sums: OwnSums;
-  var exponent = USUAL_EXPONENT;
+  var scales: ByRow;
+  @unroll for load in WEIGHT_LOADS { scales[load] = vec4(power_of_two(-USUAL_EXPONENT)); }
   for (var attempt = 0u; attempt < 2u; attempt++) {
     sums = OwnSums();
-    let magnitude = sum_columns(&sums, group, source, power_of_two(-exponent));
-    if attempt == 0u && loaded_row < args.rows && !fits_usually(magnitude) {
-      exponent = fitting_exponent(magnitude);
-      atomicStore(&has_misfit, 1u);
-    }
-    if thread % LINE_LANES == 0u { row_exponents[loaded_line()] = exponent; }
+    scales = fit_rows(first_row, sum_columns(&sums, group, source, scales));
     workgroupBarrier();
-    if atomicLoad(&has_misfit) == 0u { break; }
+    if atomicLoad(&has_misfit[0]) == 0 { break; }
   }
 
   for (var number = 0u; number < MEMBER_FRAGMENTS * ROW_FRAGMENTS; number++) {

@@ -51,7 +51,7 @@ pub fn kernels(
             Method::Matrix(matrices) => {
                 let narrowed = Narrowed::take(plan, scratch)?;
                 kernels.push(narrow::kernel(plan, narrowed));
-                kernels.extend(calls.map(|call| matrix::kernel(matrices, call, narrowed)));
+                kernels.extend(calls.map(|call| matrix::kernel(device, matrices, call, narrowed)));
             }
         }
     }

@@ -55,6 +55,9 @@ fn at(tensor: Layout, i: u32) -> u32 { return tensor.offset + i * tensor.strides
 fn at2(tensor: Layout, i: u32, j: u32) -> u32 { return at(tensor, i) + j * tensor.strides[1]; }
 fn at3(tensor: Layout, i: u32, j: u32, k: u32) -> u32 { return at2(tensor, i, j) + k * tensor.strides[2]; }
 
+// One atomic is the first of these. Beside matrices, a variable in workgroup memory may be no smaller.
+alias PaddedAtomic = array<atomic<i32>, 4>;
+
 fn div_ceil(count: u32, size: u32) -> u32 { return (count + size - 1u) / size; }
 fn next_power_of_two(count: u32) -> u32 { return 1u << (WORD_BITS - countLeadingZeros(count - 1u)); }
 

@@ -155,7 +155,22 @@ impl Runtime {
         let grid = Grid::fold(&self.device, &kernel)?;
         let kernel = shader::with_entry_point(kernel, &self.device, grid);
         let tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
-        let pipeline = self.pipelines.get(self.gpu(), Variant::of(&kernel, &tensors))?;
+        let mut variant = Variant::of(&kernel, &tensors);
+        let bake = self.device.tuned("bake", 0);
+        if bake > 0 {
+            let w: Vec<u32> = bytemuck::pod_collect_to_vec(&binding::args_bytes(&kernel, &tensors));
+            for l in w.chunks(8).take(tensors.len()) {
+                variant.baked += &format!("Layout(vec4u({}u,{}u,{}u,{}u),{}u,{}u),", l[0], l[1], l[2], l[3], l[4], l[5]);
+            }
+            for (name, a) in &kernel.args {
+                if bake == 2 || a.wgsl_type == "f32" || *name == "first_column" {
+                    variant.baked += &format!("given.{name},");
+                } else {
+                    variant.baked += &format!("{}u,", a.bits);
+                }
+            }
+        }
+        let pipeline = self.pipelines.get(self.gpu(), variant)?;
         let mut storage = binding::storage_bindings(&tensors);
         storage.push(self.queue.tally.baton.clone());
         Ok(Launch { pipeline, args: binding::args_bytes(&kernel, &tensors), storage, grid, depth: kernel.depth })

@@ -2,7 +2,7 @@
 //! sized from how long the last ones took. This file is the rule alone: it has no clock, and touches no device.
 //!
 //! - What is expected to fit is one submission, and nobody waits for it.
-//! - Anything longer is cut. The host times each submission that more follow, and sizes the next by it.
+//! - Anything longer is cut. The host times each submission but a short last one, and sizes the next by it.
 //! - A long wait for results casts doubt on all that ran untimed before it. Each such kind is timed at its next use.
 
 use std::{
@@ -43,7 +43,7 @@ impl Load {
 }
 
 /// A place in a list of dispatches.
-#[derive(Clone, Copy, Default)]
+#[derive(Clone, Copy, Default, PartialEq)]
 pub struct Position {
     dispatch: usize,
     column: usize,
@@ -63,6 +63,8 @@ pub struct Batch {
     pub rest: Option<Position>,
     /// Whether the host must run it alone, wait for it, and tell its time.
     pub is_timed: bool,
+    /// Whether what was expected of it is a reason that the work is cut.
+    made_a_cut: bool,
     kinds: HashSet<Kind>,
     expected_seconds: f64,
 }
@@ -99,7 +101,10 @@ impl Pace {
                 break;
             }
         }
-        batch.is_timed = batch.rest.is_some() || !batch.kinds.is_disjoint(&self.doubted);
+        // Otherwise a last dispatch that is expected to fill a submission would be cut off from the others for ever.
+        let is_long_remainder = from != Position::default() && batch.expected_seconds > TARGET_SECONDS / 2.0;
+        batch.made_a_cut = batch.rest.is_some() || is_long_remainder;
+        batch.is_timed = batch.made_a_cut || !batch.kinds.is_disjoint(&self.doubted);
         batch
     }
 
@@ -140,7 +145,7 @@ fn correction(batch: &Batch, seconds: f64) -> f64 {
         return ratio;
     }
     // Caution costs nothing while the work fits, so it is given up only where it made a cut.
-    if ratio < 1.0 && batch.rest.is_some() {
+    if ratio < 1.0 && batch.made_a_cut {
         return ratio.max(1.0 / MOST_GROWTH);
     }
     1.0

@@ -35,6 +35,9 @@ pub fn assemble(variant: &Variant) -> Result<String, String> {
     files.push(variant.name);
     let written = preprocess::with_includes(&files)?;
     check_listed(variant, &written)?;
+    let written = if variant.baked.is_empty() { written } else {
+        written.replace("var<uniform> args: Args;", "var<uniform> given: Args; var<private> args: Args;").replace("  thread = index;", &format!("  thread = index; args = Args({});", variant.baked))
+    };
     let whole = preprocess::with_extensions_first(&(variant.declarations() + &written));
     let text = preprocess::unrolled(&whole)?;
     if let Some(folder) = std::env::var_os("TOKWREN_WGPU_DUMP") {

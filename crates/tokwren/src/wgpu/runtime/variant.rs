@@ -18,6 +18,7 @@ pub struct Variant {
     pub constants: Vec<(&'static str, Constant)>,
     pub args: Vec<Field>,
     pub tensors: Vec<Form>,
+    pub baked: String,
 }
 
 #[derive(PartialEq, Eq, Hash)]
@@ -30,6 +31,7 @@ impl Variant {
     pub fn of(kernel: &Kernel, tensors: &[BoundTensor]) -> Self {
         Self {
             name: kernel.name,
+            baked: String::new(),
             includes: kernel.includes.clone(),
             constants: kernel.constants.clone(),
             args: kernel.args.iter().map(|&(name, argument)| Field { name, wgsl_type: argument.wgsl_type }).collect(),

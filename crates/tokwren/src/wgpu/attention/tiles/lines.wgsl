@@ -1,4 +1,4 @@
-// How matrix.wgsl puts queries, keys and values into `operands`, each fitted to f16 by a power of two of its own.
+// How steps.wgsl puts queries, keys and values into `operands`, each fitted to f16 by a power of two of its own.
 //
 // Constants
 //   MOST_LOADS   the greater of KEY_LOADS and VALUE_LOADS

@@ -1,4 +1,5 @@
-//! Launches `matrix.wgsl` or `plain.wgsl`, in which a tile of a sequence's queries shares each read of its keys.
+//! Launches `matrix.wgsl` or `plain.wgsl`, in which a tile of a sequence's queries shares each read of its keys. For
+//! `decode.wgsl`, a tile is the query heads of one token.
 
 use super::call;
 use crate::{
@@ -19,6 +20,13 @@ const MATRIX_KEYS: usize = 2 * FRAGMENT;
 const MATRIX_ROWS: usize = THREADS * VALUES / MATRIX_KEYS;
 /// Longer lines do not fit in workgroup memory beside the weights and the panel.
 const MOST_MATRIX_DIM: usize = 256;
+
+/// The tile of one token is as low as can be.
+pub const DECODE_ROWS: usize = FRAGMENT;
+pub const DECODE_KEYS: usize = 4 * FRAGMENT;
+pub const DECODE_THREADS: usize = DECODE_ROWS * DECODE_KEYS / VALUES;
+/// A thread holds half a key and half a value, which takes too many registers beyond this.
+pub const MOST_DECODE_DIM: usize = 128;
 
 /// Without matrices a thread has at most this many dimensions of a row.
 const PLAIN_OWN_DIMS: usize = 32;
@@ -51,21 +59,33 @@ impl Tiles {
     }
 }
 
-fn suits_matrices(plan: &AttentionPlan) -> bool {
+pub fn suits_matrices(plan: &AttentionPlan) -> bool {
     let has_short_lines = plan.dim.max(plan.v_dim) <= MOST_MATRIX_DIM;
     plan.q.dtype != DType::F32 && plan.latent_queries.is_none() && has_short_lines
 }
 
 fn on_matrices(plan: &AttentionPlan, matrices: Matrices) -> Kernel {
     let size = Size { rows: MATRIX_ROWS, keys: MATRIX_KEYS };
-    let panel_fragments = MATRIX_ROWS / FRAGMENT * MATRIX_KEYS / FRAGMENT;
+    declare_steps(size.kernel("attention/tiles/matrix", plan), plan, matrices, size)
+}
+
+/// `decode.wgsl`, but for what it shares with `attend.wgsl`.
+pub fn decode(plan: &AttentionPlan, matrices: Matrices, workgroups: usize) -> Kernel {
+    let size = Size { rows: DECODE_ROWS, keys: DECODE_KEYS };
+    let kernel = size.declare(Kernel::new("attention/tiles/decode", workgroups, DECODE_THREADS), plan);
+    declare_steps(kernel, plan, matrices.for_threads(DECODE_THREADS), size)
+}
+
+fn declare_steps(kernel: Kernel, plan: &AttentionPlan, matrices: Matrices, size: Size) -> Kernel {
+    let panel_fragments = size.rows / FRAGMENT * size.keys / FRAGMENT;
+    let most_loads = size.loads(kernel.threads, plan.dim.max(plan.v_dim));
     matrices
-        .declare(size.kernel("attention/tiles/matrix", plan))
-        .constant("MOST_LOADS", size.loads(plan.dim.max(plan.v_dim)))
+        .declare(kernel)
+        .constant("MOST_LOADS", most_loads)
         .constant("QUERY_FRAGMENTS", plan.dim.div_ceil(FRAGMENT))
-        .constant("STEP_FRAGMENTS", MATRIX_KEYS / FRAGMENT)
+        .constant("STEP_FRAGMENTS", size.keys / FRAGMENT)
         .constant("OWN_FRAGMENTS", panel_fragments / matrices.subgroups)
-        .constant("VALUE_PANELS", plan.v_dim.div_ceil(MATRIX_KEYS))
+        .constant("VALUE_PANELS", plan.v_dim.div_ceil(size.keys))
 }
 
 fn plain(plan: &AttentionPlan) -> Kernel {
@@ -86,8 +106,8 @@ struct Size {
 
 impl Size {
     /// The eights that a thread loads of a line of `dim`.
-    fn loads(self, dim: usize) -> usize {
-        let lanes = THREADS / self.keys;
+    fn loads(self, threads: usize, dim: usize) -> usize {
+        let lanes = threads / self.keys;
         dim.div_ceil(lanes * VALUES)
     }
 
@@ -99,15 +119,20 @@ impl Size {
         plan.sequences * (plan.max_queries * plan.ratio).div_ceil(self.rows)
     }
 
-    /// Declares what `tile.wgsl` takes.
+    /// A kernel that includes `prompts.wgsl`.
     fn kernel(self, name: &'static str, plan: &AttentionPlan) -> Kernel {
         let tiles = self.tiles(plan);
-        Kernel::new(name, tiles * plan.kv_heads, THREADS)
+        let kernel = Kernel::new(name, tiles * plan.kv_heads, THREADS);
+        self.declare(kernel, plan).arg("tiles", tiles).arg("kv_heads", plan.kv_heads)
+    }
+
+    /// Declares what `tile.wgsl` takes.
+    fn declare(self, kernel: Kernel, plan: &AttentionPlan) -> Kernel {
+        let threads = kernel.threads;
+        kernel
             .constant("TILE_ROWS", self.rows)
             .constant("TILE_KEYS", self.keys)
-            .constant("KEY_LOADS", self.loads(plan.dim))
-            .constant("VALUE_LOADS", self.loads(plan.v_dim))
-            .arg("tiles", tiles)
-            .arg("kv_heads", plan.kv_heads)
+            .constant("KEY_LOADS", self.loads(threads, plan.dim))
+            .constant("VALUE_LOADS", self.loads(threads, plan.v_dim))
     }
 }

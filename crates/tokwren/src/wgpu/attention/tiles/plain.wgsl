@@ -4,7 +4,7 @@
 // Constants
 //   KEY_EIGHTS     the eights of dimensions that a thread has of a query
 //   VALUE_EIGHTS   and of a row's values
-#include attention/tiles/tile
+#include attention/tiles/prompts
 #include runtime/reduce
 
 const LANES = THREADS / TILE_ROWS;

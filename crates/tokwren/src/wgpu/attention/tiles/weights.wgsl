@@ -1,4 +1,4 @@
-// The softmax of matrix.wgsl. A team takes a row, and a thread eight of a step's keys.
+// The softmax of steps.wgsl. A team takes a row, and a thread eight of a step's keys.
 //
 // Sums in matrices are slow to rescale, so they do not follow the row's maximum. They count in a unit, which changes
 // only when a weight would pass f16's range. A weight also carries the power of two that its value was divided by.

@@ -8,6 +8,8 @@
 // - fn prepare_decoder(): the whole workgroup calls this before it decodes.
 // - fn fetch_row(expert, octet, row, column) -> Fetched: one row of an octet. Rows past the last may be rubbish.
 // - fn fetch_octet(expert, octet, column) -> FetchedOctet: all its rows, in as few loads as may be.
+// - fn fetch_quad(expert, octet, quad, column) -> Loads: four of its rows. Nothing waits for them to arrive until
+//   fn row_of(loads: Loads, quad, row) -> Fetched takes one out, by its place in the quad.
 // - fn decode(row: Fetched, count: i32) -> Values: the weights, but for a scale. Only the first `count` columns exist.
 //   The rest meet inputs of zero, so they may be zeros or weights of this row, but not rubbish, which may be NaN.
 // - fn scale_of(row: Fetched) -> f32: that scale. A kernel may apply it to a dot product, in the place of each weight.

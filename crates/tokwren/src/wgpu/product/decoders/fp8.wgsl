@@ -24,18 +24,18 @@ struct Loads {
   scales: Raw,
 }
 
-fn load_planes(expert: u32, octet: u32, row: u32, column: u32) -> Loads {
+fn fetch_quad(expert: u32, octet: u32, quad: u32, column: u32) -> Loads {
   return Loads(
-    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, row, column / VALUES)),
-    more_codes_fetch(load_index(args.more_codes, WORD_BYTES, expert, octet, row, column / VALUES)),
-    scales_fetch(load_index(args.scales, WORD_BYTES, expert, octet, row, column / BLOCK)),
+    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, quad, column / VALUES)),
+    more_codes_fetch(load_index(args.more_codes, WORD_BYTES, expert, octet, quad, column / VALUES)),
+    scales_fetch(load_index(args.scales, WORD_BYTES, expert, octet, quad, column / BLOCK)),
   );
 }
 
-fn row_of(loads: Loads, row: u32) -> Fetched {
-  let codes = word_with_entry(loads.codes, WORD_BYTES, row);
-  let more_codes = word_with_entry(loads.more_codes, WORD_BYTES, row);
-  return Fetched(vec2(codes, more_codes), bitcast<f32>(word_with_entry(loads.scales, WORD_BYTES, row)));
+fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched {
+  let codes = word_with_entry(loads.codes, WORD_BYTES, quad, row);
+  let more_codes = word_with_entry(loads.more_codes, WORD_BYTES, quad, row);
+  return Fetched(vec2(codes, more_codes), bitcast<f32>(word_with_entry(loads.scales, WORD_BYTES, quad, row)));
 }
 
 // An f16 has one more exponent bit than a code, and so a bias that makes it this many times too small.

@@ -25,7 +25,7 @@ struct Fetched {
   more_codes: u32,
   header: u32,
   factors: u32,
-  // Its place in the octet.
+  // Its place in its quad.
   place: u32,
 }
 
@@ -45,21 +45,21 @@ struct Loads {
   factors: Raw,
 }
 
-fn load_planes(expert: u32, octet: u32, row: u32, column: u32) -> Loads {
+fn fetch_quad(expert: u32, octet: u32, quad: u32, column: u32) -> Loads {
   return Loads(
-    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, row, column / VALUES)),
-    more_codes_fetch(load_index(args.more_codes, MORE_CODE_BYTES, expert, octet, row, column / VALUES)),
-    headers_fetch(load_index(args.headers, HEADER_BYTES, expert, octet, row, column / BLOCK)),
-    factors_fetch(load_index(args.factors, FACTOR_BYTES, expert, octet, row, column / FACTOR_COLUMNS)),
+    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, quad, column / VALUES)),
+    more_codes_fetch(load_index(args.more_codes, MORE_CODE_BYTES, expert, octet, quad, column / VALUES)),
+    headers_fetch(load_index(args.headers, HEADER_BYTES, expert, octet, quad, column / BLOCK)),
+    factors_fetch(load_index(args.factors, FACTOR_BYTES, expert, octet, quad, column / FACTOR_COLUMNS)),
   );
 }
 
-fn row_of(loads: Loads, row: u32) -> Fetched {
+fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched {
   return Fetched(
-    word_with_entry(loads.codes, WORD_BYTES, row),
-    word_with_entry(loads.more_codes, MORE_CODE_BYTES, row),
-    word_with_entry(loads.headers, HEADER_BYTES, row),
-    word_with_entry(loads.factors, FACTOR_BYTES, row),
+    word_with_entry(loads.codes, WORD_BYTES, quad, row),
+    word_with_entry(loads.more_codes, MORE_CODE_BYTES, quad, row),
+    word_with_entry(loads.headers, HEADER_BYTES, quad, row),
+    word_with_entry(loads.factors, FACTOR_BYTES, quad, row),
     row,
   );
 }

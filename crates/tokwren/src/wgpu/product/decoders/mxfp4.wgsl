@@ -47,16 +47,16 @@ struct Loads {
   scales: Raw,
 }
 
-fn load_planes(expert: u32, octet: u32, row: u32, column: u32) -> Loads {
+fn fetch_quad(expert: u32, octet: u32, quad: u32, column: u32) -> Loads {
   return Loads(
-    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, row, column / VALUES)),
-    scales_fetch(load_index(args.scales, SCALE_BYTES, expert, octet, row, column / BLOCK)),
+    codes_fetch(load_index(args.codes, WORD_BYTES, expert, octet, quad, column / VALUES)),
+    scales_fetch(load_index(args.scales, SCALE_BYTES, expert, octet, quad, column / BLOCK)),
   );
 }
 
-fn row_of(loads: Loads, row: u32) -> Fetched {
-  let scales = entry_in(word_with_entry(loads.scales, SCALE_BYTES, row), SCALE_BYTES, row);
-  return Fetched(word_with_entry(loads.codes, WORD_BYTES, row), scales & 0xffu);
+fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched {
+  let scales = entry_in(word_with_entry(loads.scales, SCALE_BYTES, quad, row), SCALE_BYTES, row);
+  return Fetched(word_with_entry(loads.codes, WORD_BYTES, quad, row), scales & 0xffu);
 }
 
 // Rows are whole blocks, so all columns exist or none does, and any code is finite.

@@ -19,6 +19,16 @@ fn fetch_row(expert: u32, octet: u32, row: u32, column: u32) -> Fetched {
   return Fetched(weights_fetch(at2(args.weights, expert, existing_row) + column));
 }
 
+alias Loads = array<Fetched, QUAD>;
+
+fn fetch_quad(expert: u32, octet: u32, quad: u32, column: u32) -> Loads {
+  var rows: Loads;
+  @unroll for row in QUAD { rows[row] = fetch_row(expert, octet, QUAD * quad + row, column); }
+  return rows;
+}
+
+fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched { return loads[row]; }
+
 fn fetch_octet(expert: u32, octet: u32, column: u32) -> FetchedOctet {
   var rows: FetchedOctet;
   @unroll for row in OCTET { rows[row] = fetch_row(expert, octet, row, column); }

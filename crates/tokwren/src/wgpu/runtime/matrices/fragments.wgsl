@@ -2,6 +2,7 @@
 // and all its threads make each call together. No thread can see an element, so fragments come from workgroup memory
 // and go back there. The launcher includes one of the two forms beside this, which define:
 //
+// - fn put_packed(first, halves: vec4u): writes eight f16s to `operands`, which only the form can see.
 // - LeftFragment and RightFragment, of f16, and SumFragment, of f32, which starts as zeros.
 // - fn load_left(first, stride), fn load_right(first, stride): from `operands`, where rows are `stride` apart.
 // - fn load_right_transposed(first, stride): the same, where columns are.
@@ -9,6 +10,8 @@
 // - fn store_sums(sums, first, stride), fn load_sums(first, stride): to and from `stored_sums`, by rows.
 //
 // Places and strides are multiples of 16 bytes. The kernel defines OPERANDS and STORED_SUMS, the sizes of those arrays.
+// Every variable in workgroup memory is a multiple of 16 bytes too. NVIDIA's driver packs them, and then loads and
+// stores matrices as if their arrays were aligned.
 //
 // Constants
 //   SUBGROUPS   those that multiply. A workgroup of smaller ones has more, which must not
@@ -21,16 +24,14 @@ const FRAGMENT = 16u;
 const OPERAND_GAP = 8u;
 const SUM_GAP = 4u;
 
-var<workgroup> operands: array<f16, OPERANDS>;
 var<workgroup> stored_sums: array<f32, STORED_SUMS>;
 
 // The probe of subgroups has shown that each is a run of neighbouring threads.
 fn own_subgroup() -> u32 { return thread / subgroup_size; }
 fn multiplies() -> bool { return own_subgroup() < SUBGROUPS; }
 
-fn put_operands(first: u32, values: Values) {
-  @unroll for i in VALUES { operands[first + i] = f16(values[i / QUAD][i % QUAD]); }
-}
+fn packed_quad(values: vec4f) -> vec2u { return bitcast<vec2u>(vec4h(values)); }
+fn put_operands(first: u32, values: Values) { put_packed(first, vec4(packed_quad(values[0]), packed_quad(values[1]))); }
 
 fn stored_quad(first: u32) -> vec4f {
   return vec4(stored_sums[first], stored_sums[first + 1u], stored_sums[first + 2u], stored_sums[first + 3u]);

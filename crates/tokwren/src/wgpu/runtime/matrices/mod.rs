@@ -14,7 +14,7 @@ const FEATURES: Features =
 
 /// The side of a fragment.
 pub const FRAGMENT: usize = 16;
-/// Of every kernel that uses matrices.
+/// Of most kernels that use matrices.
 pub const THREADS: usize = LEAST_THREADS;
 /// Kernels share their work out among no fewer.
 const LEAST_SUBGROUPS: usize = 4;
@@ -57,6 +57,11 @@ impl Matrices {
         let sides = offered.iter().filter_map(usable_side);
         let side = sides.filter(|&side| side <= longest_side).max()?;
         (subgroups >= LEAST_SUBGROUPS).then_some(Self { side, subgroups })
+    }
+
+    /// For a kernel with another number of threads than [`THREADS`].
+    pub fn for_threads(self, threads: usize) -> Self {
+        Self { subgroups: self.subgroups * threads / THREADS, ..self }
     }
 
     pub fn declare(self, kernel: Kernel) -> Kernel {

@@ -29,8 +29,16 @@ fn expected_at(row: u32, column: u32) -> f32 {
 fn run(workgroup: u32) {
   let row = thread / FRAGMENT;
   let column = thread % FRAGMENT;
-  operands[thread] = f16(left_at(row, column));
-  operands[ELEMENTS + thread] = f16(right_at(row, column));
+  if column % VALUES == 0u {
+    var left: Values;
+    var right: Values;
+    @unroll for i in VALUES {
+      left[i / QUAD][i % QUAD] = left_at(row, column + i);
+      right[i / QUAD][i % QUAD] = right_at(row, column + i);
+    }
+    put_operands(thread, left);
+    put_operands(ELEMENTS + thread, right);
+  }
   workgroupBarrier();
 
   let own_first = own_subgroup() * ELEMENTS;

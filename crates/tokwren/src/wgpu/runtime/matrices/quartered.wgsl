@@ -13,6 +13,14 @@ alias LeftFragment = array<LeftQuarter, QUARTERS>;
 alias RightFragment = array<RightQuarter, QUARTERS>;
 alias SumFragment = array<SumQuarter, QUARTERS>;
 
+// Metal loads matrices only from an array of their own elements.
+var<workgroup> operands: array<f16, OPERANDS>;
+
+fn put_packed(first: u32, halves: vec4u) {
+  let quads = array(bitcast<vec4h>(halves.xy), bitcast<vec4h>(halves.zw));
+  @unroll for i in VALUES { operands[first + i] = quads[i / QUAD][i % QUAD]; }
+}
+
 // From a fragment's first element to a quarter's.
 fn corner_of(quarter: u32, row_stride: u32, column_stride: u32) -> u32 {
   return QUARTER_SIDE * (quarter / 2u * row_stride + quarter % 2u * column_stride);
