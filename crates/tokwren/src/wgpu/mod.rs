@@ -227,9 +227,7 @@ impl Kernels for Wgpu {
         write: &CacheWritePlan,
         mut scratch: Scratch,
     ) -> Result<()> {
-        let mut kernels = multiply::kernels(&self.runtime.device, &[*plan], None, &mut scratch)?;
-        kernels.push(attention::write_cache::kernel(write));
-        self.runtime.launch(kernels)
+        self.runtime.launch(product::into_cache::kernels(&self.runtime.device, plan, write, &mut scratch)?)
     }
 
     unsafe fn run_moe(&self, plan: &MoePlan, mut scratch: Scratch) -> Result<()> {

@@ -21,7 +21,7 @@ use crate::{
     workspace::Scratch,
 };
 
-pub use self::parts::scratch_bytes;
+pub use self::{layout::key_run, parts::scratch_bytes};
 
 pub fn kernels(device: &Device, plan: &AttentionPlan, scratch: &mut Scratch) -> Result<Vec<Kernel>> {
     let tiles = Tiles::choose(device, plan);

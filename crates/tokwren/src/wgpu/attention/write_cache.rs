@@ -52,7 +52,7 @@ pub fn kernel(plan: &CacheWritePlan) -> Kernel {
         .input("v_new", store.map(|store| store.new.values), QUAD)
         .input("k_scale", store.and_then(|store| store.cache.keys.scale), 1)
         .input("v_scale", store.and_then(|store| store.cache.values.scale), 1)
-        .input("slots", store.map(|store| store.slots), 1);
+        .input("cache_slots", store.map(|store| store.slots), 1);
     let kernel = declare_norms(kernel, plan);
     declare_rotation(kernel, rotation)
         .output("rotated", queries, QUAD)

@@ -10,7 +10,6 @@
 //   args.dim                      the size of a query or a key
 //   args.v_dim                    the size of a value
 //   args.key_run                  the dimensions in a run of a key
-//   args.pages, args.page_slots   the size of the cache
 //   args.pairs                    how many pairs of dimensions are rotated
 //   args.table_positions          the positions that have angles
 //   args.query_epsilon            what the norm of a query adds to the mean of the squares
@@ -22,11 +21,11 @@
 //   k_scale, v_scale              [kv_heads]                           k_scale_get, v_scale_get
 //   query_gain, key_gain          [dim], for norms                     query_gain_get, key_gain_get
 //   value_gain                    [v_dim], for a norm                  value_gain_load_quad
-//   slots                         [tokens], of one word or two         slots_fetch
 //   k, v                          as layout.wgsl has them              k_store_quad, v_store_quad
 //   cosines, sines                [table_positions, pairs]             cosines_get, sines_get
 //   positions                     [tokens]                             positions_int
 #include attention/layout
+#include attention/slots
 #include runtime/reduce
 
 // What a thread takes.
@@ -139,30 +138,22 @@ fn load_rotated(work: Work, squares: f32) -> vec4f {
   return values;
 }
 
-// A slot that needs more than an i32 becomes negative. One of a single word is fetched with a second word of zero.
-fn slot_of(token: u32) -> i32 {
-  let words = words_2(slots_fetch(at(args.slots, token)));
-  return select(-1, i32(words.x), words.y == 0u);
-}
-
-// A slot that the cache does not have is skipped.
-fn write_to_cache(work: Work, slot: i32, values: vec4f) {
-  let page = u32(slot) / args.page_slots;
-  let in_page = u32(slot) % args.page_slots;
-  if slot < 0 || page >= args.pages { return; }
+fn write_to_cache(work: Work, place: CachePlace, values: vec4f) {
+  if !place.exists { return; }
   var stored = values;
   if work.is_key {
     if k_scale_GIVEN { stored /= k_scale_get(at(args.k_scale, work.head)); }
-    k_store_quad(at3(args.k, page, work.head, in_page) + key_offset(args.k, work.first, args.key_run), QUAD, stored);
+    let key = at3(args.k, place.page, work.head, place.slot);
+    k_store_quad(key + key_offset(args.k, work.first, args.key_run), QUAD, stored);
   } else {
     if v_scale_GIVEN { stored /= v_scale_get(at(args.v_scale, work.head)); }
-    v_store_quad(at3(args.v, page, work.head, in_page) + work.first, QUAD, stored);
+    v_store_quad(at3(args.v, place.page, work.head, place.slot) + work.first, QUAD, stored);
   }
 }
 
 fn run(workgroup: u32) {
   let work = work_of(workgroup);
-  let slot = slot_of(work.token);
+  let slot = fetch_cache_slot(work.token);
   var squares = 0.0;
   let has_norms = query_gain_GIVEN || key_gain_GIVEN || value_gain_GIVEN;
   if has_norms { squares = sum_over(own_squares(work), within_team(args.lanes)); }
@@ -177,6 +168,6 @@ fn run(workgroup: u32) {
   if work.is_query {
     rotated_store_quad(at2(args.rotated, work.token, work.head) + work.first, args.dim - work.first, values);
   } else {
-    write_to_cache(work, slot, values);
+    write_to_cache(work, place_in_cache(slot), values);
   }
 }

@@ -123,10 +123,16 @@ fn capped(values: vec4f) -> vec4f {
   return args.soft_cap * select(far, near, (abs(x) < NEAR_ZERO) | are_nan(x));
 }
 
+// After the scale and any soft cap.
+fn scaled(results: Values) -> Values {
+  let values = results * args.scale;
+  if CAPPED { return Values(capped(values[0]), capped(values[1])); }
+  return values;
+}
+
 fn write_octet(slot: Slot, octet: u32, results: Values) {
   let first = outputs_in(OCTET * octet);
-  var values = results * args.scale;
-  if CAPPED { values = Values(capped(values[0]), capped(values[1])); }
+  var values = scaled(results);
   if residual_GIVEN { values += residual_load(at_slot(args.residual, slot) + first); }
   out_store(at_slot(args.out, slot) + first, outputs_in(args.rows) - first, values);
 }

@@ -9,6 +9,7 @@ mod call;
 pub mod decoders;
 pub mod experts;
 mod groups;
+pub mod into_cache;
 mod matrix;
 pub mod multiply;
 mod narrow;
