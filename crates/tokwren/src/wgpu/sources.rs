@@ -46,6 +46,8 @@ const SOURCES: &[(&str, &str)] = sources![
     "product/decoders/fp8",
     "product/decoders/integers",
     "product/decoders/mxfp4",
+    "product/decoders/mxfp4_operands",
+    "product/decoders/operands",
     "product/decoders/plain",
     "product/decoders/planes",
     "product/decoders/table",

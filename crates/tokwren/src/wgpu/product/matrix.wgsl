@@ -33,11 +33,16 @@ const STORED_SUMS = SUBGROUPS * FRAGMENT_SUMS;
 
 // Weights are first divided by two to this power. Then a row fits if its largest is from 2^-12 to 4,094.
 const USUAL_EXPONENT = -4;
-const LARGEST_F16 = 65504.0;
 // Below this, f16's subnormals would leave a row's weights fewer than 16 bits of its largest.
 const LEAST_FITTING = 0x1p-8f;
 
 var<workgroup> row_exponents: array<i32, TILE_ROWS>;
+// Each member's slot, and the exponent of its inputs.
+struct Member {
+  slot: Slot,
+  exponent: i32,
+}
+var<workgroup> members: array<Member, GROUP>;
 var<workgroup> has_misfit: PaddedAtomic;
 
 // What a subgroup sums.
@@ -88,9 +93,9 @@ fn put_weights(loaded: Loaded, count: i32, scales: ByRow, magnitudes: ptr<functi
   @unroll for load in WEIGHT_LOADS {
     let quad = loaded_by_team(load);
     @unroll for row in QUAD {
-      let weights = weights_of(row_of(loaded.weights[load], quad % OCTET_QUADS, row), count);
-      magnitudes[load][row] = max(magnitudes[load][row], largest_magnitude(weights));
-      put_operands((QUAD * quad + row) * LINE_STRIDE + own_column(), weights * scales[load][row]);
+      let weights = row_of(loaded.weights[load], quad % OCTET_QUADS, row);
+      magnitudes[load][row] = max(magnitudes[load][row], bound_of(weights, count));
+      put_packed((QUAD * quad + row) * LINE_STRIDE + own_column(), operands_of(weights, count, scales[load][row]));
     }
   }
 }
@@ -110,10 +115,10 @@ fn multiply_tiles(sums: ptr<function, OwnSums>) {
     @unroll for rows in ROW_FRAGMENTS {
       weights[rows] = load_right_transposed(own_weights + FRAGMENT * (rows * LINE_STRIDE + columns), LINE_STRIDE);
     }
-    @unroll for members in MEMBER_FRAGMENTS {
-      let inputs = load_left(own_inputs + FRAGMENT * (members * LINE_STRIDE + columns), LINE_STRIDE);
+    @unroll for fragment in MEMBER_FRAGMENTS {
+      let inputs = load_left(own_inputs + FRAGMENT * (fragment * LINE_STRIDE + columns), LINE_STRIDE);
       @unroll for rows in ROW_FRAGMENTS {
-        sums[members][rows] = multiply_add(inputs, weights[rows], sums[members][rows]);
+        sums[fragment][rows] = multiply_add(inputs, weights[rows], sums[fragment][rows]);
       }
     }
   }
@@ -121,16 +126,16 @@ fn multiply_tiles(sums: ptr<function, OwnSums>) {
 
 // Adds up all the columns, and gives the largest magnitude that this thread met in each row.
 fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, scales: ByRow) -> ByRow {
-  let has_members = multiplies() && first_member_of(own_subgroup()) < group.count;
   var magnitudes: ByRow;
   var loaded = load_step(source, 0u);
   for (var first = 0u; first < columns_to_sum(group); first += TILE_COLUMNS) {
     let count = columns_left(first + own_column());
     if team_loads(TILE_QUADS) { put_weights(loaded, count, scales, &magnitudes); }
     if team_loads(GROUP) { put_inputs(loaded, count); }
-    loaded = load_step(source, first + TILE_COLUMNS);
+    // Without the condition, a compiler may move these loads down to where they are needed.
+    if first + TILE_COLUMNS < args.columns { loaded = load_step(source, first + TILE_COLUMNS); }
     workgroupBarrier();
-    if has_members { multiply_tiles(sums); }
+    if multiplies() { multiply_tiles(sums); }
     workgroupBarrier();
   }
   return magnitudes;
@@ -162,10 +167,10 @@ fn fit_rows(first_row: u32, magnitudes: ByRow) -> ByRow {
 
 // Puts each subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
 fn store_fragment(sums: ptr<function, OwnSums>, number: u32) {
-  @unroll for members in MEMBER_FRAGMENTS {
+  @unroll for fragment in MEMBER_FRAGMENTS {
     @unroll for rows in ROW_FRAGMENTS {
-      if number == members * ROW_FRAGMENTS + rows {
-        store_sums(sums[members][rows], own_subgroup() * FRAGMENT_SUMS, FRAGMENT);
+      if number == fragment * ROW_FRAGMENTS + rows {
+        store_sums(sums[fragment][rows], own_subgroup() * FRAGMENT_SUMS, FRAGMENT);
       }
     }
   }
@@ -178,13 +183,15 @@ fn write_fragment(group: Group, first_row: u32, number: u32) {
   if subgroup >= SUBGROUPS { return; }
   let member = first_member_of(subgroup) + number / ROW_FRAGMENTS * FRAGMENT + place % FRAGMENT_SUMS / FRAGMENT;
   let row = first_row_of(subgroup) + number % ROW_FRAGMENTS * FRAGMENT + place % FRAGMENT;
+  let octet = (first_row + row) / OCTET;
+  if member >= group.count || OCTET * octet >= args.rows { return; }
 
-  let input_exponent = exponents_int(at_slot(args.exponents, slot_of(group, member)));
+  let input_exponent = members[member].exponent;
   var sums: Values;
   @unroll for i in OCTET {
     sums[i / QUAD][i % QUAD] = times_power_of_two(stored_sums[place + i], input_exponent + row_exponents[row + i]);
   }
-  write_member(group, member, (first_row + row) / OCTET, Sums(sums, 0.0));
+  write_octet(members[member].slot, octet, results_of(group, octet, Sums(sums, 0.0)));
 }
 
 fn run(workgroup: u32) {
@@ -195,6 +202,10 @@ fn run(workgroup: u32) {
   source.expert = expert_in_piece(group);
   source.first_octet = first_row / OCTET;
   @unroll for load in INPUT_LOADS { source.inputs[load] = inputs_of(group, loaded_by_team(load)); }
+  if thread < GROUP {
+    let slot = slot_of(group, thread);
+    members[thread] = Member(slot, exponents_int(at_slot(args.exponents, slot)));
+  }
   if thread == 0u { atomicStore(&has_misfit[0], 0); }
   workgroupBarrier();
   prepare_decoder();

@@ -2,19 +2,20 @@
 // rows, and its lanes take eight columns each, in turn.
 //
 // Constants
-//   LANES   the threads of a team
+//   LANES        the threads of a team
+//   HELD_STEPS   the steps whose loads a thread has on their way
+//   HOLDS_X      experiment
 #include product/call
 #include runtime/reduce
 
 const TEAMS = THREADS / LANES;
 // The columns that a team takes at a step.
 const STEP = VALUES * LANES;
-// Whether there are registers to spare for the next step's weights.
-const FETCHES_AHEAD = FETCHES_ARE_SMALL || GROUP == 1u;
 
 fn own_team() -> u32 { return thread / LANES; }
 fn own_lane() -> u32 { return thread % LANES; }
 
+alias FetchedOctet = array<Fetched, OCTET>;
 // Eight values for each member of the group.
 alias MemberValues = array<Values, GROUP>;
 
@@ -58,36 +59,70 @@ fn sum_lanes(sums: MemberValues, squares: vec4f) -> Sums {
   return own;
 }
 
+// Where a team's weights and inputs are.
+struct Source {
+  expert: u32,
+  octet: u32,
+  // The index in `x` of each member's first input.
+  inputs: array<u32, GROUP>,
+}
+
+// What a thread loads for a step.
+struct Held {
+  weights: array<Loads, OCTET_QUADS>,
+  x: array<Raw, GROUP>,
+  gain: Raw,
+}
+
+// A load that has the whole octet is the same for both quads, and compilers keep only one.
+fn fetch_step(source: Source, column: u32) -> Held {
+  var held: Held;
+  @unroll for quad in OCTET_QUADS { held.weights[quad] = fetch_quad(source.expert, source.octet, quad, column); }
+  @unroll for member in GROUP { held.x[member] = x_fetch(source.inputs[member] + column); }
+  held.gain = fetch_gain(column);
+  return held;
+}
+
+// A thread's sums over its columns so far. `squares` has a place for each member.
+struct LaneSums {
+  rows: MemberValues,
+  squares: vec4f,
+}
+
+fn add_step(sums: ptr<function, LaneSums>, given: Held, column: u32, source: Source) {
+  var held = given;
+  if !HOLDS_X { held = fetch_step(source, column); held.weights = given.weights; }
+  var count = i32(VALUES);
+  if RAGGED { count = columns_left(column); }
+  var inputs: MemberValues;
+  @unroll for member in GROUP {
+    let widened = widen_inputs(held.x[member], held.gain, count, sums.squares[member]);
+    inputs[member] = widened.values;
+    sums.squares[member] = widened.squares;
+  }
+  var weights: FetchedOctet;
+  @unroll for row in OCTET { weights[row] = row_of(held.weights[row / QUAD], row / QUAD, row % QUAD); }
+  sums.rows = add_columns(sums.rows, weights, inputs, count);
+}
+
 // The sums of an octet, of which lane m gets member m's. The whole workgroup calls this, after `prepare_decoder`.
 fn stream(group: Group, wanted_octet: u32) -> Sums {
-  let octet = readable_octet(wanted_octet);
-  let expert = expert_in_piece(group);
-  var starts: array<u32, GROUP>;
-  @unroll for member in GROUP { starts[member] = inputs_of(group, member); }
+  var source: Source;
+  source.expert = expert_in_piece(group);
+  source.octet = readable_octet(wanted_octet);
+  @unroll for member in GROUP { source.inputs[member] = inputs_of(group, member); }
 
-  var sums: MemberValues;
-  var squares: vec4f;
+  const AHEAD = HELD_STEPS * STEP;
   let first_column = VALUES * own_lane();
-  var next: FetchedOctet;
-  if FETCHES_AHEAD { next = fetch_octet(expert, octet, readable(first_column)); }
-  for (var column = first_column; column < columns_to_sum(group); column += STEP) {
-    var weights = next;
-    if FETCHES_AHEAD {
-      next = fetch_octet(expert, octet, readable(column + STEP));
-    } else {
-      weights = fetch_octet(expert, octet, column);
+  var held: array<Held, HELD_STEPS>;
+  @unroll for step in HELD_STEPS { held[step] = fetch_step(source, readable(first_column + step * STEP)); }
+  var sums: LaneSums;
+  for (var first = first_column; first < columns_to_sum(group); first += AHEAD) {
+    @unroll for step in HELD_STEPS {
+      let column = first + step * STEP;
+      if step == 0u || column < args.columns { add_step(&sums, held[step], column, source); }
+      if column + AHEAD < args.columns { held[step] = fetch_step(source, column + AHEAD); }
     }
-
-    var count = i32(VALUES);
-    if RAGGED { count = columns_left(column); }
-    let gain = fetch_gain(column);
-    var inputs: MemberValues;
-    @unroll for member in GROUP {
-      let widened = widen_inputs(x_fetch(starts[member] + column), gain, count, squares[member]);
-      inputs[member] = widened.values;
-      squares[member] = widened.squares;
-    }
-    sums = add_columns(sums, weights, inputs, count);
   }
-  return sum_lanes(sums, squares);
+  return sum_lanes(sums.rows, sums.squares);
 }

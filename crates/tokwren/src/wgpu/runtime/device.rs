@@ -32,6 +32,7 @@ pub struct Device {
     pub subgroup: Option<Subgroup>,
     pub matrices: Option<Matrices>,
     pub most_threads: usize,
+    pub workgroup_bytes: usize,
     /// The most workgroups along one axis of a grid.
     pub grid_width: usize,
     pub buffer_bytes: usize,
@@ -51,6 +52,7 @@ impl Device {
             subgroup: subgroup(device, &overrides),
             matrices: Matrices::query(device, &overrides),
             most_threads: most_threads(&limits) as usize,
+            workgroup_bytes: limits.max_compute_workgroup_storage_size as usize,
             grid_width: limits.max_compute_workgroups_per_dimension as usize,
             buffer_bytes: limits.max_buffer_size as usize,
             binding_bytes: MOST_BINDING_BYTES.min(limits.max_storage_buffer_binding_size as usize),

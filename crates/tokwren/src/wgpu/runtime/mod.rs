@@ -154,7 +154,10 @@ impl Runtime {
     fn prepare(&self, kernel: Kernel) -> Result<Launch> {
         let grid = Grid::fold(&self.device, &kernel)?;
         let kernel = shader::with_entry_point(kernel, &self.device, grid);
-        let tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
+        let mut tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
+        if self.device.tuned("pin", 0) == 1 {
+            tensors.iter_mut().for_each(|tensor| tensor.form.writable = true);
+        }
         let mut variant = Variant::of(&kernel, &tensors);
         let bake = self.device.tuned("bake", 0);
         if bake > 0 {

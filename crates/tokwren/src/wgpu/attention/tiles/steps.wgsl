@@ -150,7 +150,8 @@ fn attend(sums: ptr<function, OwnSums>, tile: Tile, keys: Keys, row: Row) -> Run
     if leads_line() { value_exponents[loaded_line()] = f32(value_exponent); }
     workgroupBarrier();
 
-    next = load_line(tile, keys, first + i32(TILE_KEYS));
+    // Without the condition, a compiler may move these loads down to where they are needed.
+    if first + i32(TILE_KEYS) < keys.end { next = load_line(tile, keys, first + i32(TILE_KEYS)); }
     if multiplies() { multiply_keys(queries); }
     workgroupBarrier();
 

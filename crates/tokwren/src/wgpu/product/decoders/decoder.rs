@@ -10,6 +10,9 @@ use crate::{
 /// Kernels take rows eight at a time.
 pub const OCTET: usize = 8;
 
+/// It serves any decoder.
+pub const USUAL_OPERANDS: &str = "product/decoders/operands";
+
 const EXPERT_AXIS: usize = 0;
 const ROW_AXIS: usize = 1;
 
@@ -28,6 +31,8 @@ pub struct Input {
 pub struct Decoder {
     /// As `sources.rs` names it.
     pub shader: &'static str,
+    /// The file that makes them the operands of matrices.
+    pub operands: &'static str,
     pub constants: Vec<(&'static str, Constant)>,
     pub inputs: Vec<Input>,
     /// The rows that one index of the inputs' second axis stands for: one, or an octet.

@@ -1,7 +1,7 @@
 //! Packs FP8 weights for `fp8.wgsl`.
 
 use super::{
-    decoder::{Decoder, OCTET},
+    decoder::{Decoder, OCTET, USUAL_OPERANDS},
     planes::{self, Plane},
 };
 use crate::{
@@ -23,6 +23,7 @@ pub const PLANES: [Plane; 3] = [
 pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
     Ok(Decoder {
         shader: "product/decoders/fp8",
+        operands: USUAL_OPERANDS,
         constants: vec![("BLOCK", BLOCK.into())],
         inputs: planes::inputs(&PLANES, shape, packed.address)?,
         rows_per_index: OCTET,

@@ -12,7 +12,6 @@ struct Fetched {
   scale: f32,
 }
 
-const FETCHES_ARE_SMALL = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}

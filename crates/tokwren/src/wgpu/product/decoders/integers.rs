@@ -1,7 +1,7 @@
 //! Packs GGUF's formats of small integers for `integers.wgsl`. Their codings differ only in the sizes of the planes.
 
 use super::{
-    decoder::{Decoder, OCTET},
+    decoder::{Decoder, OCTET, USUAL_OPERANDS},
     planes::{self, Plane},
 };
 use crate::{
@@ -36,6 +36,7 @@ pub fn decoder(coding: Coding, packed: Packed, shape: Shape) -> Result<Decoder> 
     };
     Ok(Decoder {
         shader: "product/decoders/integers",
+        operands: USUAL_OPERANDS,
         constants: vec![
             ("CODE_BITS", coding.held_bits().into()),
             ("ZERO", zero.into()),

@@ -29,8 +29,6 @@ struct Fetched {
   place: u32,
 }
 
-const FETCHES_ARE_SMALL = MORE_CODE_BYTES == 0u && !HAS_MINS;
-
 fn prepare_decoder() {
   if !HAS_TABLE { return; }
   for (var code = thread; code < TABLE_CODES; code += THREADS) { code_values[code] = f32(TABLE[code]); }

@@ -1,7 +1,7 @@
 //! Packs MXFP4 weights for `mxfp4.wgsl`, so that three loads give a thread eight columns of an octet of rows.
 
 use super::{
-    decoder::{Decoder, OCTET},
+    decoder::{Decoder, OCTET, USUAL_OPERANDS},
     planes::{self, Plane},
 };
 use crate::{
@@ -14,8 +14,12 @@ use crate::{
     wgpu::runtime::{VALUES, WORD},
 };
 
-/// The one scale byte that the shader cannot turn into an f32 in its usual way.
-const TOP_SCALE: u8 = 254;
+/// The shader has a slower way for scale bytes above this.
+const HIGHEST_USUAL_SCALE: u8 = 240;
+
+/// For each pair of columns, how far below their places in two f16s its magnitudes lie in a word, and its signs.
+const MAGNITUDE_SHIFTS: [u32; 4] = [0, 3, 6, 9];
+const SIGN_SHIFTS: [u32; 4] = [0, 3, 1, 2];
 
 pub const PLANES: [Plane; 2] = [
     Plane { name: "codes", columns: VALUES, entry_bytes: WORD },
@@ -23,9 +27,11 @@ pub const PLANES: [Plane; 2] = [
 ];
 
 pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
+    let has_high_scales = packed.largest_scale > HIGHEST_USUAL_SCALE;
     Ok(Decoder {
         shader: "product/decoders/mxfp4",
-        constants: vec![("HAS_TOP_SCALE", (packed.largest_scale == TOP_SCALE).into())],
+        operands: if has_high_scales { USUAL_OPERANDS } else { "product/decoders/mxfp4_operands" },
+        constants: vec![("HAS_HIGH_SCALES", has_high_scales.into())],
         inputs: planes::inputs(&PLANES, shape, packed.address)?,
         rows_per_index: OCTET,
         fill: planes::FILL,
@@ -37,9 +43,25 @@ pub fn pack(tensors: Tensors, write: impl FnMut(usize, &[u8]) -> Result<()>) -> 
         for block in 0..tensors.shape.columns / BLOCK {
             let (block_codes, scale) = tensors.block(expert, row, block);
             let (words, _) = block_codes.as_chunks::<WORD>();
-            codes.extend(words.iter().copied().map(u32::from_le_bytes));
+            codes.extend(words.iter().copied().map(scattered));
             scales.push(scale.into());
         }
     };
     planes::pack(PLANES, tensors.shape, push_row, write)
+}
+
+/// Moves the bits of four pairs of codes to where a shift or two and a mask make each pair two f16s.
+fn scattered(pairs: [u8; WORD]) -> u32 {
+    const MAGNITUDES: u32 = 0x0007_0007;
+    const SIGNS: u32 = 0x0008_0008;
+    /// From a code's bits to those of an f16.
+    const TO_MAGNITUDE: u32 = 9;
+    const TO_SIGN: u32 = 12;
+    let mut word = 0;
+    for (index, pair) in pairs.into_iter().enumerate() {
+        let halves = u32::from(pair & 0xf) | u32::from(pair >> 4) << u16::BITS;
+        word |= (halves & MAGNITUDES) << (TO_MAGNITUDE - MAGNITUDE_SHIFTS[index]);
+        word |= (halves & SIGNS) << (TO_SIGN - SIGN_SHIFTS[index]);
+    }
+    word
 }

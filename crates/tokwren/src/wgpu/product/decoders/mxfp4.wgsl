@@ -1,45 +1,34 @@
 // The decoder of MXFP4 weights, in the planes of mxfp4.rs. One load has a word of codes from each of four rows, and
 // another has the scales of a whole octet.
 //
-// A code is looked up in workgroup memory. That takes fewer instructions than building its float from bits, unless 0.5
-// passes through a subnormal, which a device may flush. The table has half of each value and the scale is doubled, so
-// that the least scale is a normal float too.
+// Two codes at a time are moved to their places in f16s, which the device then widens.
 //
 // Constants
-//   HAS_TOP_SCALE   whether any scale is 2^127, which cannot be doubled
+//   HAS_HIGH_SCALES   whether any scale is above HIGHEST_USUAL_SCALE
 // Tensors, which are planes
-//   codes           a word for eight columns
-//   scales          a byte for a block
+//   codes             a word for eight columns
+//   scales            a byte for a block
 #include product/decoders/planes
-#include product/decoders/table
 
 // The columns that share a scale.
 const BLOCK = 32u;
 const SCALE_BYTES = 1u;
-// The codes from this one on are the negatives of those before.
-const FIRST_NEGATIVE = 8u;
-const TOP_SCALE = 254u;
+
+// An f16 has three more exponent bits than a code, and so a bias that makes it too small by two to this power.
+const SHORTFALL_BITS = 14u;
+const F16_SHORTFALL = f32(1u << SHORTFALL_BITS);
+// A higher one cannot make up for that.
+const HIGHEST_USUAL_SCALE = 240u;
 
 struct Fetched {
-  // The first column's code is in the lowest bits.
   codes: u32,
   // The exponent's byte.
   scale: u32,
 }
 
-const FETCHES_ARE_SMALL = true;
 const HAS_MINS = false;
 
-fn prepare_decoder() {
-  // Half of 0, 0.5, 1, 1.5, 2, 3, 4 and 6, in quarters, as hexadecimal digits from the last.
-  const QUARTERS = 0xc8643210u;
-  for (var code = thread; code < TABLE_CODES; code += THREADS) {
-    let quarters = (QUARTERS >> (code % FIRST_NEGATIVE * TABLE_BITS)) & 0xfu;
-    let quarter = select(0.25, -0.25, code >= FIRST_NEGATIVE);
-    code_values[code] = f32(quarters) * quarter;
-  }
-  workgroupBarrier();
-}
+fn prepare_decoder() {}
 
 // What four rows need of each plane.
 struct Loads {
@@ -59,19 +48,21 @@ fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched {
   return Fetched(word_with_entry(loads.codes, WORD_BYTES, quad, row), scales & 0xffu);
 }
 
+// These two give a word of two f16s for each pair of columns. mxfp4.rs has the same shifts.
+fn magnitudes_in(codes: u32) -> vec4u { return (vec4(codes) << vec4u(0, 3, 6, 9)) & vec4(0x0e000e00u); }
+fn signs_in(codes: u32) -> vec4u { return (vec4(codes) << vec4u(0, 3, 1, 2)) & vec4(0x80008000u); }
+
+fn has_high_scale(row: Fetched) -> bool { return HAS_HIGH_SCALES && row.scale > HIGHEST_USUAL_SCALE; }
+
 // Rows are whole blocks, so all columns exist or none does, and any code is finite.
 fn decode(row: Fetched, count: i32) -> Values {
-  var values: Values;
-  @unroll for i in VALUES { values[i / QUAD][i % QUAD] = looked_up(row.codes, i); }
-  if HAS_TOP_SCALE { values *= select(1.0, 2.0, row.scale == TOP_SCALE); }
-  return values;
+  let values = widen_f16(raw_4(magnitudes_in(row.codes) | signs_in(row.codes)));
+  return values * select(1.0, F16_SHORTFALL, has_high_scale(row));
 }
 
-// Twice the scale, but for the top one, where `decode` doubles the values instead.
 fn scale_of(row: Fetched) -> f32 {
-  var exponent = row.scale;
-  if HAS_TOP_SCALE { exponent = min(exponent, TOP_SCALE - 1u); }
-  return bitcast<f32>((exponent + 1u) << MANTISSA_BITS);
+  let exponent = row.scale + select(SHORTFALL_BITS, 0u, has_high_scale(row));
+  return bitcast<f32>(exponent << MANTISSA_BITS);
 }
 
 fn min_of(row: Fetched) -> f32 { return 0.0; }

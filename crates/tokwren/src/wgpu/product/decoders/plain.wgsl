@@ -9,7 +9,6 @@ struct Fetched {
   raw: Raw,
 }
 
-const FETCHES_ARE_SMALL = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}
@@ -28,12 +27,6 @@ fn fetch_quad(expert: u32, octet: u32, quad: u32, column: u32) -> Loads {
 }
 
 fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched { return loads[row]; }
-
-fn fetch_octet(expert: u32, octet: u32, column: u32) -> FetchedOctet {
-  var rows: FetchedOctet;
-  @unroll for row in OCTET { rows[row] = fetch_row(expert, octet, row, column); }
-  return rows;
-}
 
 fn decode(row: Fetched, count: i32) -> Values {
   let weights = weights_widen(row.raw);

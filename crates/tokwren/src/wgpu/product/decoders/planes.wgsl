@@ -30,13 +30,3 @@ fn entry_in(word: u32, bytes: u32, row: u32) -> u32 { return word >> (row * byte
 fn fetch_row(expert: u32, octet: u32, row: u32, column: u32) -> Fetched {
   return row_of(fetch_quad(expert, octet, row / QUAD, column), row / QUAD, row % QUAD);
 }
-
-// A load that has the whole octet is the same for both quads, and compilers keep only one.
-fn fetch_octet(expert: u32, octet: u32, column: u32) -> FetchedOctet {
-  var rows: FetchedOctet;
-  @unroll for quad in OCTET_QUADS {
-    let loads = fetch_quad(expert, octet, quad, column);
-    @unroll for row in QUAD { rows[QUAD * quad + row] = row_of(loads, quad, row); }
-  }
-  return rows;
-}

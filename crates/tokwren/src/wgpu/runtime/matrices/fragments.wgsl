@@ -19,6 +19,7 @@ enable f16;
 enable wgpu_cooperative_matrix;
 #include runtime/scaling
 
+const LARGEST_F16 = 65504.0;
 const FRAGMENT = 16u;
 // Between rows in workgroup memory, so that those of a fragment fall in different banks.
 const OPERAND_GAP = 8u;
@@ -28,10 +29,12 @@ var<workgroup> stored_sums: array<f32, STORED_SUMS>;
 
 // The probe of subgroups has shown that each is a run of neighbouring threads.
 fn own_subgroup() -> u32 { return thread / subgroup_size; }
-fn multiplies() -> bool { return own_subgroup() < SUBGROUPS; }
+// Where this is known to be true, no branch makes a compiler copy the sums.
+fn multiplies() -> bool { return LEAST_SUBGROUP * SUBGROUPS >= THREADS || own_subgroup() < SUBGROUPS; }
 
-fn packed_quad(values: vec4f) -> vec2u { return bitcast<vec2u>(vec4h(values)); }
-fn put_operands(first: u32, values: Values) { put_packed(first, vec4(packed_quad(values[0]), packed_quad(values[1]))); }
+// As eight f16s.
+fn packed(values: Values) -> vec4u { return vec4(bitcast<vec2u>(vec4h(values[0])), bitcast<vec2u>(vec4h(values[1]))); }
+fn put_operands(first: u32, values: Values) { put_packed(first, packed(values)); }
 
 fn stored_quad(first: u32) -> vec4f {
   return vec4(stored_sums[first], stored_sums[first + 1u], stored_sums[first + 2u], stored_sums[first + 3u]);

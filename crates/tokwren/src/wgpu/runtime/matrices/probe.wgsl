@@ -57,6 +57,8 @@ fn run(workgroup: u32) {
 
   let expected = expected_at(row, column);
   var agrees = subgroup_size >= MOST_TEAM_LANES && subgroup_size * SUBGROUPS <= THREADS;
+  let subnormals = bitcast<vec2h>(thread);
+  agrees = agrees && bitcast<u32>(subnormals * 2.0h) == 2u * thread;
   for (var subgroup = 0u; subgroup < SUBGROUPS; subgroup++) {
     agrees = agrees && stored_sums[subgroup * ELEMENTS + thread] == expected;
   }
