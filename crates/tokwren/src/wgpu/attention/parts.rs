@@ -1,6 +1,9 @@
 //! The scratch through which `attend.wgsl` hands the parts of split contexts to `join.wgsl`.
 
-use super::{shape::{MOST_ROWS, MOST_THREADS, Shape, filling_workgroups}, tiles::{DECODE_ROWS, MOST_DECODE_DIM}};
+use super::{
+    shape::{MOST_ROWS, MOST_THREADS, Shape, filling_workgroups},
+    tiles::{DECODE_ROWS, MOST_DECODE_DIM},
+};
 use crate::{
     DType, Result,
     layout::RawView,

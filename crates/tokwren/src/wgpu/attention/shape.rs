@@ -101,7 +101,7 @@ pub fn likely_seen(plan: &AttentionPlan) -> usize {
     most.saturating_mul(plan.max_queries.min(most)).isqrt()
 }
 
-/// These workgroups take many registers, so three eighths as many fill a GPU.
+/// These workgroups take many registers, so a quarter as many fill a GPU.
 pub fn filling_workgroups(device: &Device) -> usize {
-    device.workgroups() * 3 / 8
+    device.workgroups() / 4
 }

@@ -18,7 +18,12 @@ use crate::{
     workspace::Scratch,
 };
 
-pub fn kernels(device: &Device, plan: &ProductPlan, write: &CacheWritePlan, scratch: &mut Scratch) -> Result<Vec<Kernel>> {
+pub fn kernels(
+    device: &Device,
+    plan: &ProductPlan,
+    write: &CacheWritePlan,
+    scratch: &mut Scratch,
+) -> Result<Vec<Kernel>> {
     let path = Path::choose(device, plan);
     if let Method::Stream = path.method
         && octets_stand_alone(plan, write)

@@ -25,7 +25,9 @@ pub fn kernel(device: &Device, matrices: Matrices, call: Call, narrowed: Narrowe
     let columns = device.tuned("matrix.columns", step_columns(device, call.groups.size));
     let matrices = Matrices { subgroups: matrices.subgroups * threads / THREADS, ..matrices };
     let fragments = rows / FRAGMENT * (call.groups.size / FRAGMENT) / matrices.subgroups;
-    let member_fragments = device.tuned("matrix.members", 1 << fragments.ilog2().div_ceil(2)).min(call.groups.size / FRAGMENT);
+    let member_fragments =
+        device.tuned("matrix.members", 1 << fragments.ilog2().div_ceil(2)).min(call.groups.size / FRAGMENT);
+    let held = device.tuned("matrix.held", 1);
     let teams = threads / (columns / VALUES);
     let row_tiles = call.piece.rows.len().div_ceil(rows);
     let kernel = Kernel::new("product/matrix", call.groups.count * row_tiles, threads)
@@ -36,7 +38,10 @@ pub fn kernel(device: &Device, matrices: Matrices, call: Call, narrowed: Narrowe
         .constant("MEMBER_FRAGMENTS", member_fragments)
         .constant("WEIGHT_LOADS", (rows / QUAD).div_ceil(teams))
         .constant("INPUT_LOADS", call.groups.size.div_ceil(teams))
-        .constant("GROUPS_FIRST", device.tuned("matrix.order", 0) == 1)
+        .constant("HELD_STEPS", held)
+        .constant("EARLY", device.tuned("matrix.early", 1) == 1)
+        .constant("WHOLE_STEPS", call.plan.weights.columns.is_multiple_of(held * columns))
+        .constant("STORING", device.tuned("matrix.storing", 8).min(matrices.subgroups))
         .arg("row_tiles", row_tiles)
         .input("exponents", narrowed.exponents, 1);
     let plan = ProductPlan { x: narrowed.values, norm: None, ..*call.plan };

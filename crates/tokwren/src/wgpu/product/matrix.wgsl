@@ -12,7 +12,10 @@
 //   MEMBER_FRAGMENTS   and its members
 //   WEIGHT_LOADS       the quads of rows that a team loads
 //   INPUT_LOADS        and the members
-//   GROUPS_FIRST       order
+//   HELD_STEPS         the steps whose loads it has on their way
+//   EARLY              experiment
+//   WHOLE_STEPS        whether a row ends with a step
+//   STORING            the subgroups that store a fragment of sums at once
 // Arguments
 //   args.row_tiles     the workgroups that a group takes
 // Tensors
@@ -27,9 +30,9 @@ const LINE_STRIDE = TILE_COLUMNS + OPERAND_GAP;
 const FIRST_INPUT = TILE_ROWS * LINE_STRIDE;
 const OPERANDS = FIRST_INPUT + GROUP * LINE_STRIDE;
 
-// `stored_sums` has one fragment of each subgroup's at a time, with a row for each member.
+// `stored_sums` has one fragment from each of some subgroups at a time, with a row for each member.
 const FRAGMENT_SUMS = FRAGMENT * FRAGMENT;
-const STORED_SUMS = SUBGROUPS * FRAGMENT_SUMS;
+const STORED_SUMS = STORING * FRAGMENT_SUMS;
 
 // Weights are first divided by two to this power. Then a row fits if its largest is from 2^-12 to 4,094.
 const USUAL_EXPONENT = -4;
@@ -88,13 +91,13 @@ fn load_step(source: Source, first_column: u32) -> Loaded {
   return loaded;
 }
 
-// Raises `magnitudes` to the largest among each row's weights, before their scale.
+// Raises `magnitudes` to the largest among each row's weights, times its scale.
 fn put_weights(loaded: Loaded, count: i32, scales: ByRow, magnitudes: ptr<function, ByRow>) {
   @unroll for load in WEIGHT_LOADS {
     let quad = loaded_by_team(load);
     @unroll for row in QUAD {
       let weights = row_of(loaded.weights[load], quad % OCTET_QUADS, row);
-      magnitudes[load][row] = max(magnitudes[load][row], bound_of(weights, count));
+      magnitudes[load][row] = max(magnitudes[load][row], bound_of(weights, count, scales[load][row]));
       put_packed((QUAD * quad + row) * LINE_STRIDE + own_column(), operands_of(weights, count, scales[load][row]));
     }
   }
@@ -103,7 +106,7 @@ fn put_weights(loaded: Loaded, count: i32, scales: ByRow, magnitudes: ptr<functi
 fn put_inputs(loaded: Loaded, count: i32) {
   @unroll for load in INPUT_LOADS {
     let place = FIRST_INPUT + loaded_by_team(load) * LINE_STRIDE + own_column();
-    put_packed(place, select(vec4u(), loaded.x[load], count > 0));
+    put_packed(place, select(vec4u(), loaded.x[load], WHOLE_STEPS || count > 0));
   }
 }
 
@@ -127,23 +130,29 @@ fn multiply_tiles(sums: ptr<function, OwnSums>) {
 // Adds up all the columns, and gives the largest magnitude that this thread met in each row.
 fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, scales: ByRow) -> ByRow {
   var magnitudes: ByRow;
-  var loaded = load_step(source, 0u);
-  for (var first = 0u; first < columns_to_sum(group); first += TILE_COLUMNS) {
-    let count = columns_left(first + own_column());
-    if team_loads(TILE_QUADS) { put_weights(loaded, count, scales, &magnitudes); }
-    if team_loads(GROUP) { put_inputs(loaded, count); }
-    // Without the condition, a compiler may move these loads down to where they are needed.
-    if first + TILE_COLUMNS < args.columns { loaded = load_step(source, first + TILE_COLUMNS); }
-    workgroupBarrier();
-    if multiplies() { multiply_tiles(sums); }
-    workgroupBarrier();
+  const AHEAD = HELD_STEPS * TILE_COLUMNS;
+  var held: array<Loaded, HELD_STEPS>;
+  @unroll for step in HELD_STEPS { held[step] = load_step(source, step * TILE_COLUMNS); }
+  for (var first = 0u; first < columns_to_sum(group); first += AHEAD) {
+    @unroll for step in HELD_STEPS {
+      let column = first + step * TILE_COLUMNS;
+      let loaded = held[step];
+      // Without the condition, a compiler may move these loads down to where they are needed.
+      if EARLY && column + AHEAD < args.columns { held[step] = load_step(source, column + AHEAD); }
+      let count = columns_left(column + own_column());
+      if team_loads(TILE_QUADS) { put_weights(loaded, count, scales, &magnitudes); }
+      if team_loads(GROUP) { put_inputs(loaded, count); }
+      if !EARLY && column + AHEAD < args.columns { held[step] = load_step(source, column + AHEAD); }
+      workgroupBarrier();
+      if multiplies() { multiply_tiles(sums); }
+      workgroupBarrier();
+    }
   }
   return magnitudes;
 }
 
 fn fits_usually(magnitude: f32) -> bool {
-  let scaled = magnitude * power_of_two(-USUAL_EXPONENT);
-  return is_zero(magnitude) || (LEAST_FITTING <= scaled && scaled <= LARGEST_F16);
+  return is_zero(magnitude) || (LEAST_FITTING <= magnitude && magnitude <= LARGEST_F16);
 }
 
 // Notes each row's exponent, and whether any is not the usual one. It gives what to multiply their weights by.
@@ -155,7 +164,7 @@ fn fit_rows(first_row: u32, magnitudes: ByRow) -> ByRow {
       let magnitude = team_max(magnitudes[load][row], LANES);
       var exponent = USUAL_EXPONENT;
       if first_row + line < args.rows && !fits_usually(magnitude) {
-        exponent = fitting_exponent(magnitude);
+        exponent = fitting_exponent(magnitude * power_of_two(USUAL_EXPONENT));
         atomicStore(&has_misfit[0], 1);
       }
       if team_loads(TILE_QUADS) && own_column() == 0u { row_exponents[line] = exponent; }
@@ -165,19 +174,32 @@ fn fit_rows(first_row: u32, magnitudes: ByRow) -> ByRow {
   return scales;
 }
 
-// Puts each subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
+// Puts a subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
 fn store_fragment(sums: ptr<function, OwnSums>, number: u32) {
   @unroll for fragment in MEMBER_FRAGMENTS {
     @unroll for rows in ROW_FRAGMENTS {
       if number == fragment * ROW_FRAGMENTS + rows {
-        store_sums(sums[fragment][rows], own_subgroup() * FRAGMENT_SUMS, FRAGMENT);
+        store_sums(sums[fragment][rows], own_subgroup() % STORING * FRAGMENT_SUMS, FRAGMENT);
       }
     }
   }
 }
 
-// Writes those fragments, with a thread to each octet of a member.
-fn write_fragment(group: Group, first_row: u32, number: u32) {
+// Deals out every subgroup's fragment of this number, with a thread to each octet of a member.
+fn take_fragments(sums: ptr<function, OwnSums>, number: u32) -> Values {
+  var own: Values;
+  for (var turn = 0u; turn < SUBGROUPS / STORING; turn++) {
+    if own_subgroup() / STORING == turn { store_fragment(sums, number); }
+    workgroupBarrier();
+    let place = OCTET * thread - turn * STORED_SUMS;
+    if place < STORED_SUMS { own = Values(stored_quad(place), stored_quad(place + QUAD)); }
+    workgroupBarrier();
+  }
+  return own;
+}
+
+// Writes what this thread has been dealt.
+fn write_fragment(group: Group, first_row: u32, number: u32, fitted: Values) {
   let place = OCTET * thread;
   let subgroup = place / FRAGMENT_SUMS;
   if subgroup >= SUBGROUPS { return; }
@@ -189,15 +211,15 @@ fn write_fragment(group: Group, first_row: u32, number: u32) {
   let input_exponent = members[member].exponent;
   var sums: Values;
   @unroll for i in OCTET {
-    sums[i / QUAD][i % QUAD] = times_power_of_two(stored_sums[place + i], input_exponent + row_exponents[row + i]);
+    sums[i / QUAD][i % QUAD] = times_power_of_two(fitted[i / QUAD][i % QUAD], input_exponent + row_exponents[row + i]);
   }
   write_octet(members[member].slot, octet, results_of(group, octet, Sums(sums, 0.0)));
 }
 
 fn run(workgroup: u32) {
-  let group = group_of(select(workgroup / args.row_tiles, workgroup % args.group_count, GROUPS_FIRST));
+  let group = group_of(workgroup / args.row_tiles);
   if !is_here(group) { return; }
-  let first_row = select(workgroup % args.row_tiles, workgroup / args.group_count, GROUPS_FIRST) * TILE_ROWS;
+  let first_row = workgroup % args.row_tiles * TILE_ROWS;
   var source: Source;
   source.expert = expert_in_piece(group);
   source.first_octet = first_row / OCTET;
@@ -215,15 +237,13 @@ fn run(workgroup: u32) {
   @unroll for load in WEIGHT_LOADS { scales[load] = vec4(power_of_two(-USUAL_EXPONENT)); }
   for (var attempt = 0u; attempt < 2u; attempt++) {
     sums = OwnSums();
-    scales = fit_rows(first_row, sum_columns(&sums, group, source, scales));
+    let magnitudes = sum_columns(&sums, group, source, scales);
+    if attempt == 0u { scales = fit_rows(first_row, magnitudes); }
     workgroupBarrier();
     if atomicLoad(&has_misfit[0]) == 0 { break; }
   }
 
   for (var number = 0u; number < MEMBER_FRAGMENTS * ROW_FRAGMENTS; number++) {
-    if multiplies() { store_fragment(&sums, number); }
-    workgroupBarrier();
-    write_fragment(group, first_row, number);
-    workgroupBarrier();
+    write_fragment(group, first_row, number, take_fragments(&sums, number));
   }
 }

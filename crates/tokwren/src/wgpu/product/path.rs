@@ -45,7 +45,10 @@ impl Path {
         if has_many {
             return Self { method: Method::Tiled, group_size: TILED };
         }
-        Self { method: Method::Stream, group_size: device.tuned("stream.group", per_expert.next_power_of_two().min(MOST_STREAMED)) }
+        Self {
+            method: Method::Stream,
+            group_size: device.tuned("stream.group", per_expert.next_power_of_two().min(MOST_STREAMED)),
+        }
     }
 }
 
@@ -54,7 +57,7 @@ fn matrix_group(device: &Device, plan: &ProductPlan, per_expert: usize) -> usize
     // Routing is uneven, and an expert with one slot more than a group takes two.
     let spare = if plan.weights.experts > 1 { per_expert / 4 } else { 0 };
     let mut size = (per_expert + spare).next_power_of_two().min(matrix::MOST_GROUP);
-    if size == matrix::MOST_GROUP && tiles(plan, size) < 2 * busy_tiles(device) {
+    if size == matrix::MOST_GROUP && tiles(plan, size) <= busy_tiles(device) / 2 {
         size /= 2;
     }
     device.tuned("matrix.group", size).next_power_of_two().clamp(matrix::LEAST_GROUP, matrix::MOST_GROUP)

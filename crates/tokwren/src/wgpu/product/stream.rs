@@ -28,12 +28,5 @@ pub fn over_adjacent_octets(name: &'static str, device: &Device, call: Call) -> 
     let threads = lanes.max(device.tuned("stream.threads", THREADS));
     let teams = threads / lanes;
     let workgroups = call.groups.count * call.piece.rows.len().div_ceil(OCTET * teams);
-    call.declare(declare_teams(Kernel::new(name, workgroups, threads), device, call, lanes))
-}
-
-/// Declares what `team.wgsl` takes.
-pub fn declare_teams(kernel: Kernel, device: &Device, call: Call, lanes: usize) -> Kernel {
-    let is_plain = call.piece.decoder.rows_per_index == 1;
-    let held = if is_plain { device.tuned("stream.plain_held", 1) } else { device.tuned("stream.held", 2) };
-    kernel.constant("LANES", lanes).constant("HELD_STEPS", held).constant("HOLDS_X", device.tuned("stream.x", 1) == 1)
+    call.declare(Kernel::new(name, workgroups, threads).constant("LANES", lanes))
 }

@@ -2,9 +2,7 @@
 // rows, and its lanes take eight columns each, in turn.
 //
 // Constants
-//   LANES        the threads of a team
-//   HELD_STEPS   the steps whose loads a thread has on their way
-//   HOLDS_X      experiment
+//   LANES   the threads of a team
 #include product/call
 #include runtime/reduce
 
@@ -89,9 +87,7 @@ struct LaneSums {
   squares: vec4f,
 }
 
-fn add_step(sums: ptr<function, LaneSums>, given: Held, column: u32, source: Source) {
-  var held = given;
-  if !HOLDS_X { held = fetch_step(source, column); held.weights = given.weights; }
+fn add_step(sums: ptr<function, LaneSums>, held: Held, column: u32) {
   var count = i32(VALUES);
   if RAGGED { count = columns_left(column); }
   var inputs: MemberValues;
@@ -112,17 +108,13 @@ fn stream(group: Group, wanted_octet: u32) -> Sums {
   source.octet = readable_octet(wanted_octet);
   @unroll for member in GROUP { source.inputs[member] = inputs_of(group, member); }
 
-  const AHEAD = HELD_STEPS * STEP;
   let first_column = VALUES * own_lane();
-  var held: array<Held, HELD_STEPS>;
-  @unroll for step in HELD_STEPS { held[step] = fetch_step(source, readable(first_column + step * STEP)); }
+  var held = fetch_step(source, readable(first_column));
   var sums: LaneSums;
-  for (var first = first_column; first < columns_to_sum(group); first += AHEAD) {
-    @unroll for step in HELD_STEPS {
-      let column = first + step * STEP;
-      if step == 0u || column < args.columns { add_step(&sums, held[step], column, source); }
-      if column + AHEAD < args.columns { held[step] = fetch_step(source, column + AHEAD); }
-    }
+  for (var column = first_column; column < columns_to_sum(group); column += STEP) {
+    add_step(&sums, held, column);
+    // Fetching further ahead costs more in registers than it gains.
+    if column + STEP < args.columns { held = fetch_step(source, column + STEP); }
   }
   return sum_lanes(sums.rows, sums.squares);
 }

@@ -8,6 +8,7 @@
 mod accessors;
 mod adapter;
 mod aliasing;
+mod args;
 mod binding;
 mod copy;
 mod device;
@@ -49,7 +50,8 @@ pub use self::{
     tensor::Access,
 };
 use self::{
-    grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch, variant::Variant,
+    args::Args, grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch,
+    variant::Variant,
 };
 use crate::{Error, Result, download::Landing, lock::lock, recorder::Recorder};
 
@@ -154,29 +156,13 @@ impl Runtime {
     fn prepare(&self, kernel: Kernel) -> Result<Launch> {
         let grid = Grid::fold(&self.device, &kernel)?;
         let kernel = shader::with_entry_point(kernel, &self.device, grid);
-        let mut tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
-        if self.device.tuned("pin", 0) == 1 {
-            tensors.iter_mut().for_each(|tensor| tensor.form.writable = true);
-        }
-        let mut variant = Variant::of(&kernel, &tensors);
-        let bake = self.device.tuned("bake", 0);
-        if bake > 0 {
-            let w: Vec<u32> = bytemuck::pod_collect_to_vec(&binding::args_bytes(&kernel, &tensors));
-            for l in w.chunks(8).take(tensors.len()) {
-                variant.baked += &format!("Layout(vec4u({}u,{}u,{}u,{}u),{}u,{}u),", l[0], l[1], l[2], l[3], l[4], l[5]);
-            }
-            for (name, a) in &kernel.args {
-                if bake == 2 || a.wgsl_type == "f32" || *name == "first_column" {
-                    variant.baked += &format!("given.{name},");
-                } else {
-                    variant.baked += &format!("{}u,", a.bits);
-                }
-            }
-        }
+        let tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
+        let variant = Variant::of(&kernel, &tensors, self.device.immediate_bytes());
+        let args = Args::new(&variant, &kernel, &tensors);
         let pipeline = self.pipelines.get(self.gpu(), variant)?;
         let mut storage = binding::storage_bindings(&tensors);
         storage.push(self.queue.tally.baton.clone());
-        Ok(Launch { pipeline, args: binding::args_bytes(&kernel, &tensors), storage, grid, depth: kernel.depth })
+        Ok(Launch { pipeline, args, storage, grid, depth: kernel.depth })
     }
 }
 

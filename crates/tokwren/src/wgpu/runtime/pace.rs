@@ -259,6 +259,17 @@ mod tests {
     }
 
     #[test]
+    fn a_last_dispatch_that_is_expected_to_fill_a_submission_is_not_cut_off_for_ever() {
+        // The guess for the second, once it has shrunk enough to fit, leaves no room for the first.
+        let loads = [Load::new(0, 1000, 4, 40_000), Load::new(1, 6144, 4, 256)];
+        let mut pace = Pace::default();
+        for _ in 0..4 {
+            run(&mut pace, &loads, |_| FAST);
+        }
+        assert!(is_one_untimed(&run(&mut pace, &loads, |_| FAST)));
+    }
+
+    #[test]
     fn a_column_that_is_longer_than_the_target_runs_alone() {
         let loads = [Load::new(0, 3, 4, 1 << 20), Load::new(1, 1, 1, 1)];
         assert_eq!(run(&mut Pace::default(), &loads, |_| SLOW).len(), 4);

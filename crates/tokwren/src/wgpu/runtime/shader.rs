@@ -35,9 +35,6 @@ pub fn assemble(variant: &Variant) -> Result<String, String> {
     files.push(variant.name);
     let written = preprocess::with_includes(&files)?;
     check_listed(variant, &written)?;
-    let written = if variant.baked.is_empty() { written } else {
-        written.replace("var<uniform> args: Args;", "var<uniform> given: Args; var<private> args: Args;").replace("  thread = index;", &format!("  thread = index; args = Args({});", variant.baked))
-    };
     let whole = preprocess::with_extensions_first(&(variant.declarations() + &written));
     let text = preprocess::unrolled(&whole)?;
     if let Some(folder) = std::env::var_os("TOKWREN_WGPU_DUMP") {
@@ -88,7 +85,7 @@ mod tests {
     #[test]
     fn a_name_that_no_file_lists_is_refused() {
         let kernel = Kernel::new("kernel", 1, 1).constant("LANES", 8).arg("low", 0.0).arg("high", 1.0);
-        let variant = Variant::of(&kernel, &[]);
+        let variant = Variant::of(&kernel, &[], 0);
         let constants = "//   LANES  the threads of a team, up to args.high\n";
         assert_eq!(check_listed(&variant, &format!("{constants}//   args.low, args.high  the limits")), Ok(()));
         let error = check_listed(&variant, &format!("{constants}//   args.low  the limit")).unwrap_err();

@@ -15,8 +15,7 @@ pub fn kernel(device: &Device, layer: &MoePlan, down: Call, slot_weights: RawVie
     let teams = layer.slots.next_power_of_two();
     let lanes = device.tuned("down.lanes", stream::lanes(device, down).min(LEAST_THREADS / teams));
     let octets = down.plan.weights.rows.div_ceil(OCTET);
-    let kernel = Kernel::new("product/experts/down", layer.tokens * octets, teams * lanes);
-    let kernel = stream::declare_teams(kernel, device, down, lanes);
+    let kernel = Kernel::new("product/experts/down", layer.tokens * octets, teams * lanes).constant("LANES", lanes);
     let kernel = sum::declare(kernel, layer, OCTET);
 
     // The product ends as the layer does, with one output for all of a token's slots.

@@ -1,6 +1,6 @@
 //! Cooperative matrices: which of an adapter's the kernels can use, and what `fragments.wgsl` takes.
 
-use wgpu::{CooperativeMatrixProperties, CooperativeScalarType, Features};
+use wgpu::{CooperativeMatrixProperties, CooperativeScalarType, DeviceType, Features};
 
 use super::{
     device::{LEAST_THREADS, USUAL_SUBGROUP},
@@ -19,15 +19,17 @@ pub const THREADS: usize = LEAST_THREADS;
 /// Kernels share their work out among no fewer.
 const LEAST_SUBGROUPS: usize = 4;
 
-/// The longest side that the override `matrix` allows. Without it there are no matrices: wgpu's are an experiment, and a
-/// driver that crashes on them leaves no way back.
-fn longest_side(overrides: &Overrides) -> usize {
-    overrides.get("matrix").unwrap_or(0)
+/// The longest side that the override `matrix` allows, where zero is none. A software adapter has none unless it is
+/// asked, since it takes ten seconds to compile a shader with them.
+fn longest_side(overrides: &Overrides, device_type: DeviceType) -> usize {
+    let usual = if device_type == DeviceType::Cpu { 0 } else { FRAGMENT };
+    overrides.get("matrix").unwrap_or(usual)
 }
 
 /// What to request of an adapter for them.
-pub(super) fn wanted_features(overrides: &Overrides) -> Features {
-    if longest_side(overrides) > 0 { FEATURES } else { Features::empty() }
+pub(super) fn wanted_features(adapter: &wgpu::Adapter, overrides: &Overrides) -> Features {
+    let is_allowed = longest_side(overrides, adapter.get_info().device_type) > 0;
+    if is_allowed && adapter.features().contains(FEATURES) { FEATURES } else { Features::empty() }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -49,7 +51,7 @@ impl Matrices {
         let is_metal = info.backend == wgpu::Backend::Metal;
         let largest_subgroup = if is_metal { USUAL_SUBGROUP } else { info.subgroup_max_size as usize };
         let largest_subgroup = overrides.get("matrix.subgroup").unwrap_or(largest_subgroup);
-        Self::choose(&offered, longest_side(overrides), largest_subgroup)
+        Self::choose(&offered, longest_side(overrides, info.device_type), largest_subgroup)
     }
 
     fn choose(offered: &[CooperativeMatrixProperties], longest_side: usize, largest_subgroup: usize) -> Option<Self> {
