@@ -1,14 +1,21 @@
 // Products of many slots, on cooperative matrices. A workgroup takes TILE_ROWS rows for one group, and a subgroup sums
-// some fragments of rows for some of members. Thirty-two columns at a time pass through workgroup memory as f16, while
-// the next are on their way. To fill that, a thread loads sixteen columns of one row, and of one member.
+// some fragments of rows for some of members. TILE_COLUMNS columns at a time pass through workgroup memory as f16, while
+// the next are on their way. To fill that, a team loads quads of rows and some members, with eight columns to a thread.
 //
 // narrow.wgsl has fitted the inputs to f16. Weights are first taken at a scale that suits those of real models, and each
 // row's largest is noted on the way. If any row did not fit, the workgroup starts again, with a scale for each row.
 //
 // Constants
-//   TILE_ROWS          the rows of a workgroup, which is half its threads
-//   ROW_FRAGMENTS      those of a subgroup
+//   TILE_ROWS          the rows of a workgroup
+//   COLUMN_FRAGMENTS   the columns of a step
+//   ROW_FRAGMENTS      the rows of a subgroup
 //   MEMBER_FRAGMENTS   and its members
+//   WEIGHT_LOADS       the quads of rows that a team loads
+//   INPUT_LOADS        and the members
+//   HELD_STEPS         the steps whose loads it has on their way
+//   EARLY              experiment
+//   WHOLE_STEPS        whether a row ends with a step
+//   STORING            the subgroups that store a fragment of sums at once
 // Arguments
 //   args.row_tiles     the workgroups that a group takes
 // Tensors
@@ -16,26 +23,30 @@
 #include product/call
 #include runtime/matrices/fragments
 
-const TILE_COLUMNS = 32u;
-const COLUMN_FRAGMENTS = 2u;
+const TILE_COLUMNS = COLUMN_FRAGMENTS * FRAGMENT;
 
 // `operands` has a line for each row of weights, and then one for each member.
 const LINE_STRIDE = TILE_COLUMNS + OPERAND_GAP;
 const FIRST_INPUT = TILE_ROWS * LINE_STRIDE;
 const OPERANDS = FIRST_INPUT + GROUP * LINE_STRIDE;
 
-// `stored_sums` has one fragment of each subgroup's at a time, with a row for each member.
+// `stored_sums` has one fragment from each of some subgroups at a time, with a row for each member.
 const FRAGMENT_SUMS = FRAGMENT * FRAGMENT;
-const STORED_SUMS = SUBGROUPS * FRAGMENT_SUMS;
+const STORED_SUMS = STORING * FRAGMENT_SUMS;
 
 // Weights are first divided by two to this power. Then a row fits if its largest is from 2^-12 to 4,094.
 const USUAL_EXPONENT = -4;
-const LARGEST_F16 = 65504.0;
 // Below this, f16's subnormals would leave a row's weights fewer than 16 bits of its largest.
 const LEAST_FITTING = 0x1p-8f;
 
 var<workgroup> row_exponents: array<i32, TILE_ROWS>;
-var<workgroup> has_misfit: atomic<u32>;
+// Each member's slot, and the exponent of its inputs.
+struct Member {
+  slot: Slot,
+  exponent: i32,
+}
+var<workgroup> members: array<Member, GROUP>;
+var<workgroup> has_misfit: PaddedAtomic;
 
 // What a subgroup sums.
 const SUBGROUP_ROWS = ROW_FRAGMENTS * FRAGMENT;
@@ -44,47 +55,59 @@ fn first_row_of(subgroup: u32) -> u32 { return subgroup % SUBGROUPS_ACROSS * SUB
 fn first_member_of(subgroup: u32) -> u32 { return subgroup / SUBGROUPS_ACROSS * MEMBER_FRAGMENTS * FRAGMENT; }
 alias OwnSums = array<array<SumFragment, ROW_FRAGMENTS>, MEMBER_FRAGMENTS>;
 
-// What a thread loads: eight columns of each fragment, in one line of weights and one of inputs.
-const LINE_LANES = FRAGMENT / VALUES;
-fn loaded_line() -> u32 { return thread / LINE_LANES; }
-fn loaded_column(fragment: u32) -> u32 { return FRAGMENT * fragment + thread % LINE_LANES * VALUES; }
-fn loads_inputs() -> bool { return loaded_line() < GROUP; }
+// What a thread loads. There may be more teams than lines for them.
+const LANES = TILE_COLUMNS / VALUES;
+const TEAMS = THREADS / LANES;
+const TILE_QUADS = TILE_ROWS / QUAD;
+fn own_column() -> u32 { return thread % LANES * VALUES; }
+fn loaded_by_team(load: u32) -> u32 { return TEAMS * load + thread / LANES; }
+fn team_loads(count: u32) -> bool { return TEAMS <= count || loaded_by_team(0u) < count; }
 
 // Where that comes from.
 struct Source {
   expert: u32,
-  octet: u32,
-  // The index in `x` of the member's first input.
-  inputs: u32,
+  first_octet: u32,
+  // The index in `x` of each member's first input.
+  inputs: array<u32, INPUT_LOADS>,
 }
 
 struct Loaded {
-  weights: array<Fetched, COLUMN_FRAGMENTS>,
-  x: array<Raw, COLUMN_FRAGMENTS>,
+  weights: array<Loads, WEIGHT_LOADS>,
+  x: array<vec4u, INPUT_LOADS>,
 }
 
-fn load(source: Source, first_column: u32) -> Loaded {
+// A number for each row that a thread loads.
+alias ByRow = array<vec4f, WEIGHT_LOADS>;
+
+fn load_step(source: Source, first_column: u32) -> Loaded {
+  let column = readable(first_column + own_column());
   var loaded: Loaded;
-  @unroll for fragment in COLUMN_FRAGMENTS {
-    let column = readable(first_column + loaded_column(fragment));
-    loaded.weights[fragment] = fetch_row(source.expert, source.octet, loaded_line() % OCTET, column);
-    if loads_inputs() { loaded.x[fragment] = x_fetch(source.inputs + column); }
+  @unroll for load in WEIGHT_LOADS {
+    let quad = loaded_by_team(load) % TILE_QUADS;
+    let octet = readable_octet(source.first_octet + quad / OCTET_QUADS);
+    loaded.weights[load] = fetch_quad(source.expert, octet, quad % OCTET_QUADS, column);
   }
+  @unroll for load in INPUT_LOADS { loaded.x[load] = words_4(x_fetch(source.inputs[load] + column)); }
   return loaded;
 }
 
-// Gives the largest magnitude among the weights, before their scale.
-fn fill_tiles(loaded: Loaded, first_column: u32, weight_scale: f32) -> f32 {
-  var magnitude = 0.0;
-  @unroll for fragment in COLUMN_FRAGMENTS {
-    let count = columns_left(first_column + loaded_column(fragment));
-    let place = loaded_line() * LINE_STRIDE + loaded_column(fragment);
-    let weights = weights_of(loaded.weights[fragment], count);
-    magnitude = max(magnitude, largest_magnitude(weights));
-    put_operands(place, weights * weight_scale);
-    if loads_inputs() { put_operands(FIRST_INPUT + place, x_widen(kept_if(loaded.x[fragment], count > 0))); }
+// Raises `magnitudes` to the largest among each row's weights, times its scale.
+fn put_weights(loaded: Loaded, count: i32, scales: ByRow, magnitudes: ptr<function, ByRow>) {
+  @unroll for load in WEIGHT_LOADS {
+    let quad = loaded_by_team(load);
+    @unroll for row in QUAD {
+      let weights = row_of(loaded.weights[load], quad % OCTET_QUADS, row);
+      magnitudes[load][row] = max(magnitudes[load][row], bound_of(weights, count, scales[load][row]));
+      put_packed((QUAD * quad + row) * LINE_STRIDE + own_column(), operands_of(weights, count, scales[load][row]));
+    }
   }
-  return magnitude;
+}
+
+fn put_inputs(loaded: Loaded, count: i32) {
+  @unroll for load in INPUT_LOADS {
+    let place = FIRST_INPUT + loaded_by_team(load) * LINE_STRIDE + own_column();
+    put_packed(place, select(vec4u(), loaded.x[load], WHOLE_STEPS || count > 0));
+  }
 }
 
 fn multiply_tiles(sums: ptr<function, OwnSums>) {
@@ -95,90 +118,132 @@ fn multiply_tiles(sums: ptr<function, OwnSums>) {
     @unroll for rows in ROW_FRAGMENTS {
       weights[rows] = load_right_transposed(own_weights + FRAGMENT * (rows * LINE_STRIDE + columns), LINE_STRIDE);
     }
-    @unroll for members in MEMBER_FRAGMENTS {
-      let inputs = load_left(own_inputs + FRAGMENT * (members * LINE_STRIDE + columns), LINE_STRIDE);
+    @unroll for fragment in MEMBER_FRAGMENTS {
+      let inputs = load_left(own_inputs + FRAGMENT * (fragment * LINE_STRIDE + columns), LINE_STRIDE);
       @unroll for rows in ROW_FRAGMENTS {
-        sums[members][rows] = multiply_add(inputs, weights[rows], sums[members][rows]);
+        sums[fragment][rows] = multiply_add(inputs, weights[rows], sums[fragment][rows]);
       }
     }
   }
 }
 
-// Adds up all the columns, and gives the largest magnitude in the row that this thread loads.
-fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, weight_scale: f32) -> f32 {
-  let has_members = multiplies() && first_member_of(own_subgroup()) < group.count;
-  var magnitude = 0.0;
-  var loaded = load(source, 0u);
-  for (var first = 0u; first < columns_to_sum(group); first += TILE_COLUMNS) {
-    magnitude = max(magnitude, fill_tiles(loaded, first, weight_scale));
-    workgroupBarrier();
-    loaded = load(source, first + TILE_COLUMNS);
-    if has_members { multiply_tiles(sums); }
-    workgroupBarrier();
+// Adds up all the columns, and gives the largest magnitude that this thread met in each row.
+fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, scales: ByRow) -> ByRow {
+  var magnitudes: ByRow;
+  const AHEAD = HELD_STEPS * TILE_COLUMNS;
+  var held: array<Loaded, HELD_STEPS>;
+  @unroll for step in HELD_STEPS { held[step] = load_step(source, step * TILE_COLUMNS); }
+  for (var first = 0u; first < columns_to_sum(group); first += AHEAD) {
+    @unroll for step in HELD_STEPS {
+      let column = first + step * TILE_COLUMNS;
+      let loaded = held[step];
+      // Without the condition, a compiler may move these loads down to where they are needed.
+      if EARLY && column + AHEAD < args.columns { held[step] = load_step(source, column + AHEAD); }
+      let count = columns_left(column + own_column());
+      if team_loads(TILE_QUADS) { put_weights(loaded, count, scales, &magnitudes); }
+      if team_loads(GROUP) { put_inputs(loaded, count); }
+      if !EARLY && column + AHEAD < args.columns { held[step] = load_step(source, column + AHEAD); }
+      workgroupBarrier();
+      if multiplies() { multiply_tiles(sums); }
+      workgroupBarrier();
+    }
   }
-  return team_max(magnitude, LINE_LANES);
+  return magnitudes;
 }
 
 fn fits_usually(magnitude: f32) -> bool {
-  let scaled = magnitude * power_of_two(-USUAL_EXPONENT);
-  return is_zero(magnitude) || (LEAST_FITTING <= scaled && scaled <= LARGEST_F16);
+  return is_zero(magnitude) || (LEAST_FITTING <= magnitude && magnitude <= LARGEST_F16);
 }
 
-// Puts each subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
+// Notes each row's exponent, and whether any is not the usual one. It gives what to multiply their weights by.
+fn fit_rows(first_row: u32, magnitudes: ByRow) -> ByRow {
+  var scales: ByRow;
+  @unroll for load in WEIGHT_LOADS {
+    @unroll for row in QUAD {
+      let line = QUAD * loaded_by_team(load) + row;
+      let magnitude = team_max(magnitudes[load][row], LANES);
+      var exponent = USUAL_EXPONENT;
+      if first_row + line < args.rows && !fits_usually(magnitude) {
+        exponent = fitting_exponent(magnitude * power_of_two(USUAL_EXPONENT));
+        atomicStore(&has_misfit[0], 1);
+      }
+      if team_loads(TILE_QUADS) && own_column() == 0u { row_exponents[line] = exponent; }
+      scales[load][row] = power_of_two(-exponent);
+    }
+  }
+  return scales;
+}
+
+// Puts a subgroup's fragment of this number into workgroup memory. No index is a variable, so all stay in registers.
 fn store_fragment(sums: ptr<function, OwnSums>, number: u32) {
-  @unroll for members in MEMBER_FRAGMENTS {
+  @unroll for fragment in MEMBER_FRAGMENTS {
     @unroll for rows in ROW_FRAGMENTS {
-      if number == members * ROW_FRAGMENTS + rows {
-        store_sums(sums[members][rows], own_subgroup() * FRAGMENT_SUMS, FRAGMENT);
+      if number == fragment * ROW_FRAGMENTS + rows {
+        store_sums(sums[fragment][rows], own_subgroup() % STORING * FRAGMENT_SUMS, FRAGMENT);
       }
     }
   }
 }
 
-// Writes those fragments, with a thread to each octet of a member.
-fn write_fragment(group: Group, first_row: u32, number: u32) {
+// Deals out every subgroup's fragment of this number, with a thread to each octet of a member.
+fn take_fragments(sums: ptr<function, OwnSums>, number: u32) -> Values {
+  var own: Values;
+  for (var turn = 0u; turn < SUBGROUPS / STORING; turn++) {
+    if own_subgroup() / STORING == turn { store_fragment(sums, number); }
+    workgroupBarrier();
+    let place = OCTET * thread - turn * STORED_SUMS;
+    if place < STORED_SUMS { own = Values(stored_quad(place), stored_quad(place + QUAD)); }
+    workgroupBarrier();
+  }
+  return own;
+}
+
+// Writes what this thread has been dealt.
+fn write_fragment(group: Group, first_row: u32, number: u32, fitted: Values) {
   let place = OCTET * thread;
   let subgroup = place / FRAGMENT_SUMS;
   if subgroup >= SUBGROUPS { return; }
   let member = first_member_of(subgroup) + number / ROW_FRAGMENTS * FRAGMENT + place % FRAGMENT_SUMS / FRAGMENT;
   let row = first_row_of(subgroup) + number % ROW_FRAGMENTS * FRAGMENT + place % FRAGMENT;
+  let octet = (first_row + row) / OCTET;
+  if member >= group.count || OCTET * octet >= args.rows { return; }
 
-  let input_exponent = exponents_int(at_slot(args.exponents, slot_of(group, member)));
+  let input_exponent = members[member].exponent;
   var sums: Values;
   @unroll for i in OCTET {
-    sums[i / QUAD][i % QUAD] = times_power_of_two(stored_sums[place + i], input_exponent + row_exponents[row + i]);
+    sums[i / QUAD][i % QUAD] = times_power_of_two(fitted[i / QUAD][i % QUAD], input_exponent + row_exponents[row + i]);
   }
-  write_member(group, member, (first_row + row) / OCTET, Sums(sums, 0.0));
+  write_octet(members[member].slot, octet, results_of(group, octet, Sums(sums, 0.0)));
 }
 
 fn run(workgroup: u32) {
   let group = group_of(workgroup / args.row_tiles);
   if !is_here(group) { return; }
   let first_row = workgroup % args.row_tiles * TILE_ROWS;
-  let loaded_row = first_row + loaded_line();
-  let source = Source(expert_in_piece(group), readable_octet(loaded_row / OCTET), inputs_of(group, loaded_line()));
-  if thread == 0u { atomicStore(&has_misfit, 0u); }
+  var source: Source;
+  source.expert = expert_in_piece(group);
+  source.first_octet = first_row / OCTET;
+  @unroll for load in INPUT_LOADS { source.inputs[load] = inputs_of(group, loaded_by_team(load)); }
+  if thread < GROUP {
+    let slot = slot_of(group, thread);
+    members[thread] = Member(slot, exponents_int(at_slot(args.exponents, slot)));
+  }
+  if thread == 0u { atomicStore(&has_misfit[0], 0); }
   workgroupBarrier();
   prepare_decoder();
 
   var sums: OwnSums;
-  var exponent = USUAL_EXPONENT;
+  var scales: ByRow;
+  @unroll for load in WEIGHT_LOADS { scales[load] = vec4(power_of_two(-USUAL_EXPONENT)); }
   for (var attempt = 0u; attempt < 2u; attempt++) {
     sums = OwnSums();
-    let magnitude = sum_columns(&sums, group, source, power_of_two(-exponent));
-    if attempt == 0u && loaded_row < args.rows && !fits_usually(magnitude) {
-      exponent = fitting_exponent(magnitude);
-      atomicStore(&has_misfit, 1u);
-    }
-    if thread % LINE_LANES == 0u { row_exponents[loaded_line()] = exponent; }
+    let magnitudes = sum_columns(&sums, group, source, scales);
+    if attempt == 0u { scales = fit_rows(first_row, magnitudes); }
     workgroupBarrier();
-    if atomicLoad(&has_misfit) == 0u { break; }
+    if atomicLoad(&has_misfit[0]) == 0 { break; }
   }
 
   for (var number = 0u; number < MEMBER_FRAGMENTS * ROW_FRAGMENTS; number++) {
-    if multiplies() { store_fragment(&sums, number); }
-    workgroupBarrier();
-    write_fragment(group, first_row, number);
-    workgroupBarrier();
+    write_fragment(group, first_row, number, take_fragments(&sums, number));
   }
 }

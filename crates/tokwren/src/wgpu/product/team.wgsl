@@ -9,12 +9,11 @@
 const TEAMS = THREADS / LANES;
 // The columns that a team takes at a step.
 const STEP = VALUES * LANES;
-// Whether there are registers to spare for the next step's weights.
-const FETCHES_AHEAD = FETCHES_ARE_SMALL || GROUP == 1u;
 
 fn own_team() -> u32 { return thread / LANES; }
 fn own_lane() -> u32 { return thread % LANES; }
 
+alias FetchedOctet = array<Fetched, OCTET>;
 // Eight values for each member of the group.
 alias MemberValues = array<Values, GROUP>;
 
@@ -58,36 +57,64 @@ fn sum_lanes(sums: MemberValues, squares: vec4f) -> Sums {
   return own;
 }
 
+// Where a team's weights and inputs are.
+struct Source {
+  expert: u32,
+  octet: u32,
+  // The index in `x` of each member's first input.
+  inputs: array<u32, GROUP>,
+}
+
+// What a thread loads for a step.
+struct Held {
+  weights: array<Loads, OCTET_QUADS>,
+  x: array<Raw, GROUP>,
+  gain: Raw,
+}
+
+// A load that has the whole octet is the same for both quads, and compilers keep only one.
+fn fetch_step(source: Source, column: u32) -> Held {
+  var held: Held;
+  @unroll for quad in OCTET_QUADS { held.weights[quad] = fetch_quad(source.expert, source.octet, quad, column); }
+  @unroll for member in GROUP { held.x[member] = x_fetch(source.inputs[member] + column); }
+  held.gain = fetch_gain(column);
+  return held;
+}
+
+// A thread's sums over its columns so far. `squares` has a place for each member.
+struct LaneSums {
+  rows: MemberValues,
+  squares: vec4f,
+}
+
+fn add_step(sums: ptr<function, LaneSums>, held: Held, column: u32) {
+  var count = i32(VALUES);
+  if RAGGED { count = columns_left(column); }
+  var inputs: MemberValues;
+  @unroll for member in GROUP {
+    let widened = widen_inputs(held.x[member], held.gain, count, sums.squares[member]);
+    inputs[member] = widened.values;
+    sums.squares[member] = widened.squares;
+  }
+  var weights: FetchedOctet;
+  @unroll for row in OCTET { weights[row] = row_of(held.weights[row / QUAD], row / QUAD, row % QUAD); }
+  sums.rows = add_columns(sums.rows, weights, inputs, count);
+}
+
 // The sums of an octet, of which lane m gets member m's. The whole workgroup calls this, after `prepare_decoder`.
 fn stream(group: Group, wanted_octet: u32) -> Sums {
-  let octet = readable_octet(wanted_octet);
-  let expert = expert_in_piece(group);
-  var starts: array<u32, GROUP>;
-  @unroll for member in GROUP { starts[member] = inputs_of(group, member); }
+  var source: Source;
+  source.expert = expert_in_piece(group);
+  source.octet = readable_octet(wanted_octet);
+  @unroll for member in GROUP { source.inputs[member] = inputs_of(group, member); }
 
-  var sums: MemberValues;
-  var squares: vec4f;
   let first_column = VALUES * own_lane();
-  var next: FetchedOctet;
-  if FETCHES_AHEAD { next = fetch_octet(expert, octet, readable(first_column)); }
+  var held = fetch_step(source, readable(first_column));
+  var sums: LaneSums;
   for (var column = first_column; column < columns_to_sum(group); column += STEP) {
-    var weights = next;
-    if FETCHES_AHEAD {
-      next = fetch_octet(expert, octet, readable(column + STEP));
-    } else {
-      weights = fetch_octet(expert, octet, column);
-    }
-
-    var count = i32(VALUES);
-    if RAGGED { count = columns_left(column); }
-    let gain = fetch_gain(column);
-    var inputs: MemberValues;
-    @unroll for member in GROUP {
-      let widened = widen_inputs(x_fetch(starts[member] + column), gain, count, squares[member]);
-      inputs[member] = widened.values;
-      squares[member] = widened.squares;
-    }
-    sums = add_columns(sums, weights, inputs, count);
+    add_step(&sums, held, column);
+    // Fetching further ahead costs more in registers than it gains.
+    if column + STEP < args.columns { held = fetch_step(source, column + STEP); }
   }
-  return sum_lanes(sums, squares);
+  return sum_lanes(sums.rows, sums.squares);
 }

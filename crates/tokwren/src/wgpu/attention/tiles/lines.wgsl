@@ -1,4 +1,4 @@
-// How matrix.wgsl puts queries, keys and values into `operands`, each fitted to f16 by a power of two of its own.
+// How steps.wgsl puts queries, keys and values into `operands`, each fitted to f16 by a power of two of its own.
 //
 // Constants
 //   MOST_LOADS   the greater of KEY_LOADS and VALUE_LOADS
@@ -36,8 +36,8 @@ fn exponent_of(line: Line) -> i32 {
   return fitting_exponent(team_max(magnitude, LINE_LANES));
 }
 
-fn put_line(line: Line, exponent: i32) {
+fn put_line(turn: u32, line: Line, exponent: i32) {
   @unroll for load in MOST_LOADS {
-    put_operands(loaded_line() * LINE_STRIDE + loaded_dimension(load), line[load] * power_of_two(-exponent));
+    put_operands(loaded_line(turn) * LINE_STRIDE + loaded_dimension(load), line[load] * power_of_two(-exponent));
   }
 }

@@ -29,8 +29,16 @@ fn expected_at(row: u32, column: u32) -> f32 {
 fn run(workgroup: u32) {
   let row = thread / FRAGMENT;
   let column = thread % FRAGMENT;
-  operands[thread] = f16(left_at(row, column));
-  operands[ELEMENTS + thread] = f16(right_at(row, column));
+  if column % VALUES == 0u {
+    var left: Values;
+    var right: Values;
+    @unroll for i in VALUES {
+      left[i / QUAD][i % QUAD] = left_at(row, column + i);
+      right[i / QUAD][i % QUAD] = right_at(row, column + i);
+    }
+    put_operands(thread, left);
+    put_operands(ELEMENTS + thread, right);
+  }
   workgroupBarrier();
 
   let own_first = own_subgroup() * ELEMENTS;
@@ -49,6 +57,8 @@ fn run(workgroup: u32) {
 
   let expected = expected_at(row, column);
   var agrees = subgroup_size >= MOST_TEAM_LANES && subgroup_size * SUBGROUPS <= THREADS;
+  let subnormals = bitcast<vec2h>(thread);
+  agrees = agrees && bitcast<u32>(subnormals * 2.0h) == 2u * thread;
   for (var subgroup = 0u; subgroup < SUBGROUPS; subgroup++) {
     agrees = agrees && stored_sums[subgroup * ELEMENTS + thread] == expected;
   }
