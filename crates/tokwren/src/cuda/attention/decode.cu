@@ -120,7 +120,6 @@ INLINE bool attend_portion(const Args& args, Walk& walk, const Units& units, int
   int next_page = turns.page_of_turn(args, STAGES);
   int true_pages[STAGES];
   UNROLL for (int i = 0; i < STAGES; i++) true_pages[i] = walk.guessing ? turns.page_of_turn(args, i) : pages[i];
-  if (walk.guessing) prefetch_lengths(args);
   WarpRows<ROWS> rows(args, units.sequence, kv_head, first_row);
   if (args.sinks) prefetch_line(args.sinks.at(kv_head * RATIO + lane() % RATIO));
   if constexpr (GATED) prefetch_gates(args, units.sequence, kv_head, first_row);
@@ -239,7 +238,6 @@ INLINE bool run_unit(const Args& args, Walk& walk, const Units& units, int unit)
 
 // Does this block's share of the line. It returns false, having written nothing, if a guess was wrong or unchecked.
 INLINE bool run_share(const Args& args, bool guessing) {
-  if (args.sequences > WARP_LANES) prefetch_lengths(args);
   Walk walk{.total = Line::measure(args, 0).total, .guessing = guessing};
   walk.share = ceil_div(walk.total, gridDim.x);
   int begin = blockIdx.x * walk.share;

@@ -69,14 +69,6 @@ struct Sequence {
   INLINE int anchor(const Args& args, int query) const { return clamp(position(args, query), 0, length); }
 };
 
-// One trip to memory, where the loops over sequences would make one for every 32.
-INLINE void prefetch_lengths(const Args& args) {
-  constexpr int APART = SECTOR_BYTES / sizeof(int);
-  for (int i = APART * lane(); args.lengths && i < args.sequences; i += APART * WARP_LANES) {
-    prefetch(args.lengths.at(i));
-  }
-}
-
 // The first of the sequences, laid end to end by size_of(index), that reaches past `place`; `before` becomes the size
 // of those before it. If there is none, it returns their number. The whole warp calls this.
 template <class SizeOf>

@@ -31,14 +31,9 @@ INLINE u32 count_arrival(u32* counter, u32 last) {
   return earlier;
 }
 
-// Memory reaches L1 in sectors, of which a line has four.
+// Memory moves in sectors, of which a line has four.
 constexpr int SECTOR_BYTES = 32;
 constexpr int LINE_SECTORS = 4;
-
-// Brings a line into L1. The load is a real one, since a prefetch stops at L2, and its result is never waited for.
-INLINE void prefetch(const void* at) {
-  asm volatile("{.reg .b16 unused; ld.relaxed.cta.global.u8 unused, [%0];}" ::"l"(at));
-}
 
 // Starts a run of bytes on its way to L2. Both ends are multiples of 16.
 INLINE void prefetch_to_l2(const void* from, int bytes) {

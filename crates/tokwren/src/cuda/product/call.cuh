@@ -37,14 +37,6 @@ struct Patches {
   int read_once;  // L2 should drop the weights first
 };
 
-// The weights of the next product, of which this one starts some on their way to L2.
-struct Onward {
-  const char* weights;
-  i64 apart;  // the bytes from one run to the next
-  int run_bytes;
-  int runs;
-};
-
 struct Args {
   Tensor<const char, 2> weights;  // [experts][rows], with strides in bytes; packed weights have only an address
   Tensor<const X, 2> x;           // [tokens][slots]
@@ -64,7 +56,6 @@ struct Args {
   float scale;
   SwiGlu swiglu;
   float soft_cap;
-  Onward onward;
   Splits splits;
   Tour tour;
   Patches patches;

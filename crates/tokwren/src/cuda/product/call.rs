@@ -75,17 +75,6 @@ twin! {
 }
 
 twin! {
-    /// `Onward` of `call.cuh`.
-    #[derive(Clone, Copy, Debug, Default)]
-    pub struct Onward {
-        pub weights: usize,
-        pub apart: usize,
-        pub run_bytes: u32,
-        pub runs: u32,
-    }
-}
-
-twin! {
     /// `Args` of `call.cuh`.
     pub struct Args {
         weights: Tensor<2>,
@@ -106,7 +95,6 @@ twin! {
         scale: f32,
         swiglu: SwiGlu,
         soft_cap: f32,
-        pub onward: Onward,
         splits: Splits,
         tour: Tour,
         patches: Patches,
@@ -139,7 +127,6 @@ impl Args {
             scale: plan.scale,
             swiglu: SwiGlu::of(plan.swiglu),
             soft_cap: plan.soft_cap.unwrap_or_default(),
-            onward: Onward::default(),
             splits: Splits { partials: 0, arrivals: 0 },
             tour: Tour::default(),
             patches: Patches::default(),

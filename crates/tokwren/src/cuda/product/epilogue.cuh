@@ -34,13 +34,11 @@ struct Epilogue {
     }
   }
 
-  // Fetches what a write will read.
+  // Starts the angles that a write will read on their way.
   INLINE void expect(const Args& args, Slot slot) const {
-    if (row >= args.rows) return;
-    if constexpr (ACCUMULATE) prefetch(slot.output(args) + output_of(row));
     if constexpr (HEAD_DIM > 0) {
-      prefetch(args.heads.slots.at(slot.token));
-      if (is_rotated(args)) args.heads.prefetch_angles(args.heads.positions(slot.token), dimension() / 2);
+      if (row >= args.rows || !is_rotated(args)) return;
+      args.heads.prefetch_angles(args.heads.positions(slot.token), dimension() / 2);
     }
   }
 

@@ -13,7 +13,7 @@ struct Grouping {
     } else if constexpr (ONE_TOKEN) {
       read_ids(args);
     } else if constexpr (GROUPED) {
-      read_lists(args.routes.lists);
+      count = args.routes.lists.groups->count;
     } else {
       count = ceil_div(args.tokens, args.group_size);
     }
@@ -51,15 +51,6 @@ struct Grouping {
     own_expert = expert_or_stray(args.routes.ids(min(lane(), args.top_k - 1)), args.experts);
     listed_slots = __ballot_sync(ALL_LANES, lane() < args.top_k && own_expert < args.experts + args.list_strays);
     count = __popc(listed_slots);
-  }
-
-  // The count, a group and its slots are each needed to find the next, but their first lines can come together.
-  INLINE void read_lists(const Lists& lists) {
-    if (lane() < LINE_SECTORS) {
-      prefetch(lists.groups->list + SECTOR_BYTES / int(sizeof(Group)) * lane());
-      prefetch(lists.slots + SECTOR_BYTES / int(sizeof(int)) * lane());
-    }
-    count = lists.groups->count;
   }
 };
 

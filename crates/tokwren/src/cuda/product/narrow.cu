@@ -54,7 +54,6 @@ KERNEL(product_narrow, THREADS) {
   if (!args.early) await_inputs();
   Weights weights;
   load_weights(args, first_row, column, weights);
-  if (NORM && column < COLUMNS) prefetch(args.gain + column);
   if (args.early) await_inputs();
 
   Eight eight;

@@ -98,7 +98,6 @@ INLINE void start_group(const Args& args, const Group& group, Inputs& inputs, Ri
     // Some warp may still be reading the last group's activations.
     __syncthreads();
   }
-  if (HEAD_DIM > 0 && args.heads.pairs) prefetch(args.heads.positions.at(group.first));
   inputs.stage(args, group);
   if (COPIED_INPUTS && !must_wait) ring.fill(args);
   if (COPIED_INPUTS && must_wait) {
@@ -250,13 +249,7 @@ struct Share {
   }
 };
 
-INLINE void prefetch_gain(const Args& args) {
-  constexpr int APART = 32;
-  for (int i = APART * threadIdx.x; i < COLUMNS; i += APART * THREADS) prefetch(args.gain + i);
-}
-
 KERNEL(product_stream, THREADS, BLOCKS_PER_SM) {
-  if constexpr (NORM) prefetch_gain(args);
   // The wait is put off until the first weights have been asked for, if they may be.
   bool must_wait = args.early;
   if (!must_wait) await_inputs();

@@ -89,6 +89,5 @@ INLINE Item find_item(const Args& args, auto sequence_at) {
 
 // The same, from the lengths in memory.
 INLINE Item find_item(const Args& args) {
-  if (args.sequences > WARP_LANES) prefetch_lengths(args);
   return find_item(args, [&](int index) { return Sequence(args, index); });
 }
