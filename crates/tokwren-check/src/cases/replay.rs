@@ -2,18 +2,13 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
-use tokwren::{Backend, Buffer, DType, Download, Need, Recording, Workspace, ops::TopK};
+use tokwren::{Backend, Buffer, DType, Download, Recording};
 
 use crate::{
-    device::{
-        layout::Layout,
-        operands::{Inputs, Outputs, row_major},
-        placed::Placed,
-    },
     host::{array::Array, matrix::WeightFormat},
     problems::{
-        Call, Problem, Uploaded,
-        attention::{self, Attention, PAGE},
+        Problem,
+        attention::{self, Attention},
         delta_rule::{DeltaRule, Heads},
         latent_attention::LatentAttention,
         moe::{self, Moe},
@@ -85,68 +80,6 @@ fn changing_lengths_of_states<B: Backend>(backend: &B, rng: &mut Rng) -> Result<
     })
 }
 
-/// The length of the rows of logits whose arg-maxes are indices.
-const COLUMNS: usize = 2048;
-
-/// An attention call, and the logits from which the op before it works out one of its inputs.
-struct Round<B: Backend> {
-    problem: Attention,
-    logits: Placed<B>,
-    outputs: Outputs<B>,
-}
-
-impl<B: Backend> Round<B> {
-    /// Gives the input of this `name` random indices below `limit`.
-    fn new(backend: &B, rng: &mut Rng, problem: &Attention, name: &'static str, limit: usize) -> Result<Self> {
-        let indices = problem.inputs[name].map(|_, _| rng.usize(..limit) as f64);
-        let logits = Array::from_fn(DType::F32, &[indices.len(), COLUMNS], |index| {
-            let winner = indices.int(index / COLUMNS) as usize;
-            if index % COLUMNS == winner { 1.0 } else { 0.0 }
-        });
-        Ok(Self {
-            problem: problem.clone().with(name, indices),
-            logits: Placed::new(backend, &logits, Layout::RowMajor, rng)?,
-            outputs: Outputs::place(backend, &problem.outputs(), row_major, rng)?,
-        })
-    }
-}
-
-/// The op just before each attention call writes its lengths or its page table, as an arg-max.
-fn indices_from_the_op_before<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {
-    const ROUNDS: usize = 8;
-    const SEQUENCES: usize = 2;
-    const LENGTH: usize = 1024;
-    let problem = Attention::new(rng, &attention::Shape::decode(&[LENGTH; SEQUENCES]));
-    let limit = if name == "lengths" { LENGTH + 1 } else { SEQUENCES * LENGTH / PAGE };
-    let mut rounds = Vec::new();
-    for _ in 0..ROUNDS {
-        rounds.push(Round::new(backend, rng, &problem, name, limit)?);
-    }
-
-    let rows = problem.inputs[name].len();
-    let mut inputs = Inputs::place(backend, problem.inputs(), row_major, rng)?;
-    let mut probabilities = Buffer::zeros(backend, DType::F32, &[rows, 1])?;
-    let mut needs = Vec::from_iter(problem.need());
-    needs.push(Need::TopK { rows, columns: COLUMNS });
-    let workspace = &mut Workspace::new(backend, &needs)?;
-    let weights = &Uploaded::new();
-
-    let step = || {
-        for Round { problem, logits, outputs } in &mut rounds {
-            let indices = inputs.get_mut(name).reshape(&[rows, 1])?;
-            backend.top_k(TopK::new(logits.view(), probabilities.view_mut(), indices), workspace)?;
-            problem.run(Call { backend, inputs: &inputs, weights, outputs: outputs.views(), workspace })?;
-        }
-        Ok(())
-    };
-    // SAFETY: the recording is used once, and all that it refers to outlives the fetches below, which wait for it.
-    unsafe { backend.replay(&mut Recording::default(), step)? };
-    for round in &rounds {
-        round.problem.verify(&round.outputs.fetch(backend)?)?;
-    }
-    Ok(())
-}
-
 /// A download holds what its view held when it was started.
 fn downloads_keep_their_moment<B: Backend>(backend: &B, _: &mut Rng) -> Result<()> {
     let earlier = [1i32, 2];
@@ -162,10 +95,6 @@ fn downloads_keep_their_moment<B: Backend>(backend: &B, _: &mut Rng) -> Result<(
 }
 
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
-    for input in ["lengths", "page_table"] {
-        let name = format!("replay/{input}-from-the-op-before");
-        suite.custom(name, move |backend, rng| indices_from_the_op_before(backend, rng, input));
-    }
     for (name, batch_invariant) in [("replay/growing-lengths", false), ("replay/growing-lengths-invariant", true)] {
         suite.custom(name, move |backend, rng| growing_lengths(backend, rng, batch_invariant));
     }

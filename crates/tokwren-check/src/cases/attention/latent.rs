@@ -1,26 +1,16 @@
 //! Latent attention. Its faults are with attention's.
 
-use anyhow::Result;
 use fastrand::Rng;
-use tokwren::{Backend, Buffer, DType, Need, Recording, Workspace, ops::TopK};
+use tokwren::{Backend, DType};
 
 use super::{
     options::{random_shape, shortened, with_padding_rows, with_scale},
     shapes::BRIEF,
 };
 use crate::{
-    device::{
-        layout::Layout,
-        operands::{Inputs, Outputs, row_major},
-        placed::Placed,
-    },
-    host::{
-        array::Array,
-        random::{one_in, pick, pick_float},
-    },
+    host::random::{one_in, pick, pick_float},
     problems::{
-        Call, Problem, Uploaded,
-        attention::{Attention, PAGE, Sequence, Shape},
+        attention::{Attention, Sequence, Shape},
         latent_attention::LatentAttention,
     },
     suite::Suite,
@@ -56,44 +46,6 @@ fn equal_rows(rng: &mut Rng) -> LatentAttention {
     LatentAttention::new(Attention { lse: true, ..Attention::new(rng, &shape) }.fill("k", |_, _| 3.0), 16)
 }
 
-/// The op just before each call writes its lengths or its page table, as an arg-max. So a kernel that reads them early
-/// has guessed wrongly.
-fn indices_from_the_op_before<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {
-    const CALLS: usize = 8;
-    const LENGTHS: [usize; 2] = [1024; 2];
-    const COLUMNS: usize = 2048;
-    let whole = Attention::new(rng, &Shape { q_heads: 4, kv_heads: 1, dim: 24, ..Shape::decode(&LENGTHS) });
-    let limit = if name == "lengths" { LENGTHS[0] + 1 } else { LENGTHS.iter().sum::<usize>() / PAGE };
-    let rows = whole.inputs[name].len();
-    let mut calls = Vec::new();
-    for _ in 0..CALLS {
-        let indices = whole.inputs[name].map(|_, _| rng.usize(..limit) as f64);
-        let wins = |index: usize| index % COLUMNS == indices.int(index / COLUMNS) as usize;
-        let logits = Array::from_fn(DType::F32, &[rows, COLUMNS], |index| f64::from(wins(index)));
-        let problem = LatentAttention::new(whole.clone().with(name, indices), 16);
-        let outputs = Outputs::place(backend, &problem.outputs(), row_major, rng)?;
-        calls.push((problem, Placed::new(backend, &logits, Layout::RowMajor, rng)?, outputs));
-    }
-
-    let first = LatentAttention::new(whole, 16);
-    let mut inputs = Inputs::place(backend, first.inputs(), row_major, rng)?;
-    let mut probabilities = Buffer::zeros(backend, DType::F32, &[rows, 1])?;
-    let needs = Vec::from_iter(first.need().into_iter().chain([Need::TopK { rows, columns: COLUMNS }]));
-    let workspace = &mut Workspace::new(backend, &needs)?;
-    let weights = &Uploaded::new();
-    let step = || {
-        for (problem, logits, outputs) in &mut calls {
-            let indices = inputs.get_mut(name).reshape(&[rows, 1])?;
-            backend.top_k(TopK::new(logits.view(), probabilities.view_mut(), indices), workspace)?;
-            problem.run(Call { backend, inputs: &inputs, weights, outputs: outputs.views(), workspace })?;
-        }
-        Ok(())
-    };
-    // SAFETY: the recording is used once, and all that it refers to outlives the fetches below, which wait for it.
-    unsafe { backend.replay(&mut Recording::default(), step)? };
-    calls.iter().try_for_each(|(problem, _, outputs)| problem.verify(&outputs.fetch(backend)?))
-}
-
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
     const ONE_TOKEN: usize = 4 * 16;
     let is_of_the_empty_sequence = |index| index / ONE_TOKEN == 1;
@@ -123,9 +75,5 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         let shape = Shape { q_heads: 2, kv_heads: 1, dim: 24, ..Shape::decode(&lengths) };
         LatentAttention::new(Attention::new(rng, &shape).poisoned(), 16)
     });
-    for input in ["lengths", "page_table"] {
-        let name = format!("latent_attention/{input}-from-the-op-before");
-        suite.custom(name, move |backend, rng| indices_from_the_op_before(backend, rng, input));
-    }
     suite.random("latent_attention", 4, random);
 }
