@@ -1,7 +1,8 @@
 //! Attention, and writing its cache. docs/kernels/attention.md has the design.
 //!
 //! `decode` takes the sequences with few queries. `hopper` takes the others where it can, and `prefill` elsewhere.
-//! `wide` takes the whole of a call whose heads none of those can: see [`wide::is_needed`].
+//! `wide` takes the whole of a call whose heads none of those can: see [`wide::is_needed`]. `latent` takes
+//! latent attention from it where it can.
 
 mod call;
 mod decode;

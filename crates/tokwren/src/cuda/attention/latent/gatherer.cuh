@@ -17,8 +17,6 @@ struct Gatherer {
     Keys keys = source.keys;
     int last_page = source.page(args, source.first_key(STAGES - 1));
     queries_taken().attend();
-    if (AHEAD) source.prefetch(args, source.first_key(STAGES - 1), last_page);
-    if (AHEAD > 1) source.prefetch(args, source.first_key(STAGES), source.page(args, source.first_key(STAGES)));
     source.copy(maps, shared, STAGES - 1, source.first_key(STAGES - 1), last_page);
 
     Sums sums = {};
@@ -28,15 +26,13 @@ struct Gatherer {
       Signals& signals = shared.signals[place.stage];
       int refill_key = stage_key + STAGES * STAGE_KEYS;
       int refill_page = source.page(args, refill_key);
-      int ahead_key = refill_key + (AHEAD - 1) * STAGE_KEYS;
-      int ahead_page = AHEAD ? source.page(args, ahead_key) : 0;
+      // The weights come later than the latents, but only this wait makes the copies visible to this thread.
       signals.landed.await(place.parity);
       signals.weighed.await(place.parity);
       if (keys.end - stage_key < STAGE_KEYS) clear_rest_of_tile(stage, keys.end - stage_key);
       if (stage_key > keys.begin) shrink(sums, signals.shrinks);
       gather(sums, stage);
       gatherer_warps().attend();
-      if (AHEAD) source.prefetch(args, ahead_key, ahead_page);
       source.copy(maps, shared, place.stage, refill_key, refill_page);
       place.advance(STAGES);
     }
@@ -51,7 +47,7 @@ struct Gatherer {
     if (keys % TILE_KEYS == 0) return;
     int vector = keys * ROW_VECTORS + threadIdx.x;
     if (vector < round_up(keys, TILE_KEYS) * ROW_VECTORS) {
-      UNROLL for (int i = 0; i < LATENT_PANELS; i++) reinterpret_cast<uint4*>(&stage.latents()[i])[vector] = {};
+      UNROLL for (Panel& panel : stage.latents) reinterpret_cast<uint4*>(&panel)[vector] = {};
     }
     publish_to_wgmma();
     gatherer_warps().attend();
@@ -64,8 +60,8 @@ struct Gatherer {
   }
 
   INLINE void gather(Sums& sums, Stage& stage) const {
-    Descriptor weights = Descriptor::of(&stage.weights());
-    Descriptor latents = Descriptor::of(&stage.latents()[me * GATHERER_PANELS], sizeof(Panel));
+    Descriptor weights = Descriptor::of(&stage.weights);
+    Descriptor latents = Descriptor::of(&stage.latents[me * GATHERER_PANELS], sizeof(Panel));
     pin(sums);
     begin_wgmma();
     UNROLL for (int tile = 0; tile < STAGE_TILES; tile++) {

@@ -75,10 +75,6 @@ impl Latent {
         let shared_bytes = shared_bytes(plan.v_dim);
         let constants = constants! {
             ..call::with_tile_constants(schedule.constants(plan), plan, schedule.reads_once(device, plan)),
-            AHEAD: device.tuned("latent.ahead", 1),
-            EARLY: device.tuned("latent.early", 2),
-            DEFER: device.allows("latent.defer"),
-            ROWS_ADJACENT: self.latents.rows.stride == plan.v_dim + plan.dim,
             ROTARY_DIM: plan.dim,
             SHARED_BYTES: shared_bytes,
             Q_COPY_BYTES: self.query_alignment,

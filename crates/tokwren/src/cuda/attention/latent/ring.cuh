@@ -37,12 +37,11 @@ struct Panel {
 };
 
 struct Stage {
-  Panel panels[LATENT_PANELS + 1];
-
-  INLINE Panel* latents() { return panels; }
-  INLINE Panel& rotary_parts() { return panels[LATENT_PANELS]; }
-  // Once the stage is scored. They have a row for each query.
-  INLINE Panel& weights() { return rotary_parts(); }
+  Panel latents[LATENT_PANELS];
+  union {
+    Panel rotary_parts;  // until the stage is scored
+    Panel weights;       // from then on, with a row for each query
+  };
 };
 
 // What the scorer tells the gatherers about a stage, besides its weights.
@@ -71,7 +70,7 @@ struct Shared {
   bool broken;  // the sequence's length is past its room, or it has a page outside the cache
 
   // The latent queries pass through the last stage on their way to the scorer's registers.
-  INLINE Panel* latent_queries() { return stages[STAGES - 1].latents(); }
+  INLINE Panel* latent_queries() { return stages[STAGES - 1].latents; }
 
   // One thread calls this.
   INLINE void set_up() {

@@ -118,11 +118,11 @@ struct Scorer {
       softmax.weigh(args, scores, stage_key, signals.shrinks);
       // The weights overwrite the rotary parts, which every warp reads.
       scorer_warps().attend();
-      store_weights(scores, stage.weights());
+      store_weights(scores, stage.weights);
       place.advance(STAGES);
       // If the next stage is there, its scores go first. Gathering then keeps the tensor cores busy during its softmax.
       bool next_has_landed = __all_sync(ALL_LANES, has_ended(shared.signals[place.stage].landed, place.parity));
-      owed = DEFER && next_has_landed ? &signals.weighed : nullptr;
+      owed = next_has_landed ? &signals.weighed : nullptr;
       if (!owed && lane() == 0) signals.weighed.arrive();
     }
     if (finds_bad_page<WARPGROUP_THREADS>(args, shared.sequence, shared.item) || shared.sequence.overlong) {
@@ -148,8 +148,8 @@ struct Scorer {
 
   INLINE void start_scoring(Stage& stage, Scores& scores) const {
     Descriptor rotary_queries = Descriptor::of(&shared.rotary_queries);
-    Descriptor rotary = Descriptor::of(&stage.rotary_parts());
-    Descriptor latents = Descriptor::of(stage.latents());
+    Descriptor rotary = Descriptor::of(&stage.rotary_parts);
+    Descriptor latents = Descriptor::of(stage.latents);
     begin_wgmma();
     UNROLL for (int step = 0; step < ROTARY_STEPS; step++) {
       wgmma<Q, STAGE_KEYS>(scores, rotary_queries + step * STEP_BYTES, rotary + step * STEP_BYTES, step > 0);

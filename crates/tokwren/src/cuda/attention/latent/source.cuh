@@ -3,10 +3,6 @@
 #include "attention/latent/ring.cuh"
 
 constexpr int Q_COPY_BYTES = launcher::Q_COPY_BYTES;  // both parts of every query are aligned to this, up to 16
-constexpr int AHEAD = launcher::AHEAD;
-constexpr int EARLY = launcher::EARLY;
-constexpr bool DEFER = launcher::DEFER;
-constexpr bool ROWS_ADJACENT = launcher::ROWS_ADJACENT;  // in the cache, each row follows the last
 
 struct Maps {
   TensorMap rotary_parts;
@@ -63,56 +59,24 @@ struct StageSource {
     return sequence;
   }
 
+  // Starts the copies, if the item has such a stage. The whole warp calls this.
   INLINE void copy(const Maps& maps, Shared& shared, int stage, int stage_key, int page) const {
     constexpr int BOX_BYTES = TILE_KEYS * WgmmaRows::STRIDE;
-    Boxes boxes(stage_key, page);
+    u32 uniform_warp = warp();
+    int gatherer = uniform_warp / WARPGROUP_WARPS;
+    int row = uniform_warp % STAGE_TILES * TILE_KEYS;
+    Corner corner{.row = PAGE ? (stage_key + row) & (PAGE - 1) : stage_key + row, .outer = from_lane(0, page)};
     if (!has(stage_key) || !elected()) return;
+
+    Stage& to = shared.stages[stage];
     Barrier& landed = shared.signals[stage].landed;
     CachePolicy policy = CachePolicy::of(READ_ONCE);
-    landed.arrive_expecting(boxes.count() * BOX_BYTES);
-    boxes.for_each(maps, [&](const TensorMap& map, Corner corner, int panel) {
-      map.copy(shared.stages[stage].panels[panel].at(boxes.row, 0), corner, landed, policy);
-    });
-  }
-
-  // Brings half of this warp's tile as far as L2. A copy takes a panel at a time, in pieces too short for memory to
-  // run at its full speed, but this takes them in order.
-  INLINE void prefetch(const Args& args, int stage_key, int page) const {
-    constexpr int HALF_KEYS = TILE_KEYS / GATHERERS;
-    constexpr int ROW_BYTES = (DIM + ROTARY_DIM) * sizeof(Cache);
-    Boxes boxes(stage_key, page);
-    int skipped = boxes.gatherer * HALF_KEYS;
-    int rows = min(keys.end - (stage_key + boxes.row + skipped), HALF_KEYS);
-    if (!ROWS_ADJACENT || rows <= 0 || u32(boxes.page) >= args.pages || !elected()) return;
-    const Cache* from = args.v.at(boxes.page, 0, boxes.slot + skipped);
-    asm volatile("cp.async.bulk.prefetch.L2.global.L2::cache_hint [%0], %1, %2;" ::"l"(from), "r"(rows * ROW_BYTES),
-                 "l"(CachePolicy::of(READ_ONCE).bits));
-  }
-
- private:
-  // This warp's share of a stage.
-  struct Boxes {
-    int gatherer;
-    int row;  // in the stage
-    int slot;
-    int page;
-
-    INLINE Boxes(int stage_key, int page)
-        : gatherer(warp() / WARPGROUP_WARPS),
-          row(warp() % STAGE_TILES * TILE_KEYS),
-          slot(PAGE ? (stage_key + row) & (PAGE - 1) : stage_key + row),
-          page(from_lane(0, page)) {}
-
-    INLINE int count() const { return GATHERER_PANELS + (gatherer == 0 ? 1 : 0); }
-
-    // Calls use(map, corner, panel).
-    template <class Use>
-    INLINE void for_each(const Maps& maps, Use use) const {
-      if (gatherer == 0) use(maps.rotary_parts, Corner{.row = slot, .outer = page}, LATENT_PANELS);
-      UNROLL for (int own = 0; own < GATHERER_PANELS; own++) {
-        int panel = gatherer * GATHERER_PANELS + own;
-        use(maps.latents, Corner{.column = panel * PANEL_DIMS, .row = slot, .outer = page}, panel);
-      }
+    landed.arrive_expecting((GATHERER_PANELS + (gatherer == 0 ? 1 : 0)) * BOX_BYTES);
+    if (gatherer == 0) maps.rotary_parts.copy(to.rotary_parts.at(row, 0), corner, landed, policy);
+    UNROLL for (int own = 0; own < GATHERER_PANELS; own++) {
+      int panel = gatherer * GATHERER_PANELS + own;
+      corner.column = panel * PANEL_DIMS;
+      maps.latents.copy(to.latents[panel].at(row, 0), corner, landed, policy);
     }
-  };
+  }
 };

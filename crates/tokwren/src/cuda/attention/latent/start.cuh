@@ -62,12 +62,7 @@ INLINE bool start(const Args& args, const Maps& maps, Shared& shared, bool guess
   StageSource source(shared);
   int pages[EARLY_STAGES];
   UNROLL for (int stage = 0; stage < EARLY_STAGES; stage++) pages[stage] = source.page(args, source.first_key(stage));
-  if (guessing) {
-    UNROLL for (int stage = 0; stage < EARLY && gathers; stage++) {
-      source.prefetch(args, source.first_key(stage), pages[stage]);
-    }
-    await_inputs();
-  }
+  if (guessing) await_inputs();
 
   // Small loads go before the keys, or they would queue behind them.
   copy_queries(args, shared);

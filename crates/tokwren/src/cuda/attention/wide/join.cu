@@ -1,4 +1,4 @@
-// Merges the partials that `attend.cu` has left, in a fixed order.
+// Merges the partials that `attend.cu` or `latent/attend.cu` has left, in a fixed order.
 //
 // A strip is as much of a row as a warp holds in fours. A column of the grid takes the place of one item, and a unit's
 // blocks take turns at its strips. With few parts, each warp has strips of its own. With many, the warps share the
@@ -11,6 +11,8 @@ constexpr int BATCH = launcher::BATCH;  // the partials that a thread has in fli
 constexpr int THREADS = WARPS * WARP_LANES;
 constexpr int STRIP_DIMS = 4 * WARP_LANES;
 constexpr int ROW_STRIPS = ceil_div(DIM, STRIP_DIMS);
+// With more strips than this for each block, the warps have enough to do alone.
+constexpr int FEW_STRIPS = 2;
 
 // This lane's place in a strip.
 struct Place {
@@ -83,7 +85,7 @@ KERNEL(attention_wide_join, THREADS) {
   Item item = record->item;
   if (!item.is_split()) return;
   Unit unit{item, Sequence(args, item.sequence), record - item.part * item.apart};
-  if (item.parts <= BATCH || unit.strips() > 2 * unit.blocks()) {
+  if (item.parts <= BATCH || unit.strips() > FEW_STRIPS * unit.blocks()) {
     join_few(args, unit);
   } else {
     join_many(args, unit);

@@ -1,7 +1,8 @@
 // Which item a block has. Every block works that out from the lengths on the device.
 //
-// A share is all the call's tiles divided by `args.most_parts`, and a unit has a part for each whole share in it. So
-// only long units are split, and their parts together are never more than that. Those parts go to the first blocks.
+// A share is all the call's tiles divided by `args.most_parts`, and a unit has a part for each whole share in it,
+// unless fewer parts would be short already. So only long units are split, and their parts together are never more than
+// `args.most_parts`. Those parts go to the first blocks.
 #pragma once
 #include "attention/tile.cuh"
 #include "attention/wide/item.cuh"

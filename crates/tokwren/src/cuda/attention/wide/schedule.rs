@@ -80,15 +80,16 @@ impl Schedule {
     /// # Safety
     /// `args` must be from [`Self::args`], and the last launch must have left its records there.
     pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
+        const WARPS: usize = 8;
+        const BATCH: usize = 8;
+        /// However few the parts are, the whole GPU shares their rows.
+        const BLOCKS_PER_SM: usize = 2;
         if self.most_parts == 0 {
             return Ok(());
         }
-        let device = &runtime.device;
-        let warps = device.tuned("join.warps", 8);
-        let constants = constants!(..self.item_constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 8));
-        let blocks_y = (device.tuned("join.blocks", 2 * device.sms) / self.most_parts).max(1);
-        let grid =
-            Grid { blocks_y, needs_l1: device.tuned("join.l1", 1) != 0, ..Grid::of_warps(self.most_parts, warps) };
+        let constants = constants!(..self.item_constants(plan), WARPS: WARPS, BATCH: BATCH);
+        let blocks_y = (BLOCKS_PER_SM * runtime.device.sms / self.most_parts).max(1);
+        let grid = Grid { blocks_y, needs_l1: true, ..Grid::of_warps(self.most_parts, WARPS) };
         let launch = Launch { kernel: &JOIN, constants, grid };
         // SAFETY: as the caller promises.
         unsafe { runtime.launch(launch, args) }
