@@ -38,6 +38,7 @@ const BUILT_IN: &[(&str, &str)] = built_in![
     "attention/wide/attend.cu",
     "attention/wide/item.cuh",
     "attention/wide/join.cu",
+    "attention/wide/keys.cuh",
     "attention/wide/products.cuh",
     "attention/wide/schedule.cuh",
     "attention/wide/slice.cuh",

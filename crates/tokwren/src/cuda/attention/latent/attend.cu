@@ -31,7 +31,6 @@ KERNEL_WITH_MAPS(attention_latent, THREADS) {
   // A loop, so that the code exists once. It goes round again only after a wrong guess.
   ROLLED while (!start(args, call.maps, shared, guessing)) guessing = false;
 
-  if (threadIdx.x == 0 && blockIdx.x < args.most_parts) Record::of_block(args)->item = shared.item;
   bool has_item = from_lane(0, shared.item.parts) > 0;
   int warpgroup = warp() / WARPGROUP_WARPS;
   if (warpgroup < GATHERERS) {

@@ -85,7 +85,7 @@ struct Gatherer {
       // Broken rows come out as NaN, and so does every merge with them.
       if (shared.broken) statistics.sum = NAN;
       if (item.is_split()) {
-        Partial& partial = Record::of_block(args)->partial;
+        Partial& partial = *Partial::of_block(args);
         if (leads) partial.statistics[row] = statistics;
         for_each_run(sums, own, [&](int dimension, auto value) {
           if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);

@@ -64,7 +64,7 @@ impl Latent {
         let tile = BoxSize::rows(TILE_KEYS);
         let maps = [TensorMap::new(runtime, &self.rotary_parts, tile)?, TensorMap::new(runtime, &self.latents, tile)?];
         let call = WithMaps { args: schedule.args(device, plan, scratch), maps };
-        // SAFETY: the arguments and the maps are those of a validated plan, and the scratch has a record for each part.
+        // SAFETY: the arguments and the maps are those of a validated plan, and the scratch has a partial for each part.
         unsafe {
             runtime.launch(self.attend(device, plan, &schedule), &call)?;
             schedule.join(runtime, plan, &call.args)

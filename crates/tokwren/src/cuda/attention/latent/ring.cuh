@@ -1,6 +1,6 @@
 // What a block holds in shared memory, and the barriers between its warpgroups.
 #pragma once
-#include "attention/wide/schedule.cuh"
+#include "attention/wide/keys.cuh"
 #include "primitives/bulk.cuh"
 #include "primitives/wgmma_shared.cuh"
 

@@ -11,8 +11,8 @@
 // A latent is copied once, as a value, and serves steps 1 and 3. The parts of a split unit are merged by join.cu.
 //
 // The headers each list the `launcher::` constants that they take, and mod.rs chooses them.
+#include "attention/wide/keys.cuh"
 #include "attention/wide/products.cuh"
-#include "attention/wide/schedule.cuh"
 
 constexpr int STAGES = launcher::STAGES;                // in a warp's ring, of one tile each
 constexpr int SHARED_BYTES = launcher::SHARED_BYTES;    // for the rings and the exchange, and later a partial
@@ -86,7 +86,7 @@ INLINE void attend(const Args& args, const Item& item, Partial& partial) {
 // Writes an item's rows, or leaves them for join.cu.
 INLINE void finish(const Args& args, const Item& item, const Partial& partial) {
   if (item.is_split()) {
-    Partial& recorded = Record::of_block(args)->partial;
+    Partial& recorded = *Partial::of_block(args);
     for_each_four<THREADS>(item.rows, [&](int row, int dimension) {
       Four::load(partial, row, dimension).store(recorded, row, dimension);
     });
@@ -103,12 +103,8 @@ KERNEL(attention_wide, THREADS, BLOCKS_PER_SM) {
   // The item waits here while the tiles need every register.
   __shared__ Item kept;
   await_inputs();
-  if (args.sequences > WARP_LANES) prefetch_lengths(args);
-  Item item = find_item(args, [&](int index) { return Sequence(args, index); });
-  if (threadIdx.x == 0) {
-    kept = item;
-    if (blockIdx.x < args.most_parts) Record::of_block(args)->item = item;
-  }
+  Item item = find_item(args);
+  if (threadIdx.x == 0) kept = item;
   if (item.parts > 0) {
     Partial& partial = *reinterpret_cast<Partial*>(shared_memory);
     attend(args, item, partial);

@@ -81,9 +81,3 @@ pub fn partial_bytes(rows: usize, value_dim: usize) -> usize {
     const STATISTICS: usize = 2;
     rows * (value_dim.next_multiple_of(BANKS) + PADDING + STATISTICS) * size_of::<f32>()
 }
-
-/// `sizeof(Record)` of `item.cuh`.
-pub fn record_bytes(rows: usize, value_dim: usize) -> usize {
-    const ITEM_BYTES: usize = 32;
-    ITEM_BYTES + partial_bytes(rows, value_dim)
-}

@@ -2,8 +2,8 @@
 #pragma once
 #include "attention/four.cuh"
 
-constexpr int ROWS = launcher::ROWS;                  // the most in a unit
-constexpr int RECORD_BYTES = launcher::RECORD_BYTES;  // what the launcher takes a Record's size to be
+constexpr int ROWS = launcher::ROWS;                    // the most in a unit
+constexpr int PARTIAL_BYTES = launcher::PARTIAL_BYTES;  // what the launcher takes a Partial's size to be
 
 // One of the parts that a unit's keys are cut into. A unit is some rows of one sequence and KV head.
 struct alignas(VECTOR_BYTES) Item {
@@ -23,15 +23,10 @@ struct alignas(VECTOR_BYTES) Partial {
   // The padding keeps a warp's stores in different banks.
   float values[ROWS][round_up(DIM, 32) + 4];
   Statistics statistics[ROWS];
-};
 
-// The workspace has one for each of the first `args.most_parts` blocks. Only a split item has a partial.
-struct Record {
-  Item item;
-  Partial partial;
-
-  static INLINE Record* of_block(const Args& args) {
-    return reinterpret_cast<Record*>(args.merging.partials) + blockIdx.x;
+  // The workspace has one for each of the first `args.most_parts` blocks, which have all the split items.
+  static INLINE Partial* of_block(const Args& args) {
+    return reinterpret_cast<Partial*>(args.merging.partials) + blockIdx.x;
   }
 };
-static_assert(sizeof(Record) == RECORD_BYTES);
+static_assert(sizeof(Partial) == PARTIAL_BYTES);

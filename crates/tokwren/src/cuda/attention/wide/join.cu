@@ -3,7 +3,7 @@
 // A strip is as much of a row as a warp holds in fours. A column of the grid takes the place of one item, and a unit's
 // blocks take turns at its strips. With few parts, each warp has strips of its own. With many, the warps share the
 // parts of one strip, since a single warp would wait for memory too many times.
-#include "attention/wide/item.cuh"
+#include "attention/wide/schedule.cuh"
 
 constexpr int WARPS = launcher::WARPS;
 constexpr int BATCH = launcher::BATCH;  // the partials that a thread has in flight
@@ -30,7 +30,7 @@ struct Place {
 struct Unit {
   Item item;
   Sequence sequence;
-  const Record* first_part;
+  const Partial* first_part;
 
   INLINE int strips() const { return item.rows * ROW_STRIPS; }
   INLINE int blocks() const { return item.parts * gridDim.y; }
@@ -38,7 +38,7 @@ struct Unit {
 
   // Of every `step`-th part from `first` on.
   INLINE Four merged(const Place& place, int first, int step) const {
-    auto partial = [&](int i) -> const Partial& { return first_part[(first + i * step) * item.apart].partial; };
+    auto partial = [&](int i) -> const Partial& { return first_part[(first + i * step) * item.apart]; };
     Four four;
     four.merge<BATCH>(place.row, place.dimension, ceil_div(item.parts - first, step), partial);
     return four;
@@ -80,11 +80,14 @@ INLINE void join_many(const Args& args, const Unit& unit) {
 }
 
 KERNEL(attention_wide_join, THREADS) {
+  // The kernel before has waited for the lengths, and does not change them.
+  Item item = find_item(args);
+  if (!item.is_split()) {
+    await_inputs();
+    return;
+  }
+  Unit unit{item, Sequence(args, item.sequence), Partial::of_block(args) - item.part * item.apart};
   await_inputs();
-  const Record* record = Record::of_block(args);
-  Item item = record->item;
-  if (!item.is_split()) return;
-  Unit unit{item, Sequence(args, item.sequence), record - item.part * item.apart};
   if (item.parts <= BATCH || unit.strips() > FEW_STRIPS * unit.blocks()) {
     join_few(args, unit);
   } else {

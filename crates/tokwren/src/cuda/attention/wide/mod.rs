@@ -111,7 +111,7 @@ pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, scratch: Scratch) -> 
     let device = &runtime.device;
     let wide = Wide::choose(device, plan);
     let args = wide.schedule.args(device, plan, scratch);
-    // SAFETY: the arguments are those of a validated plan, and the scratch has a record for each part.
+    // SAFETY: the arguments are those of a validated plan, and the scratch has a partial for each part.
     unsafe {
         runtime.launch(wide.attend(device, plan), &args)?;
         wide.schedule.join(runtime, plan, &args)

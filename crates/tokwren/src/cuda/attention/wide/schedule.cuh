@@ -4,10 +4,10 @@
 // unless fewer parts would be short already. So only long units are split, and their parts together are never more than
 // `args.most_parts`. Those parts go to the first blocks.
 #pragma once
-#include "attention/tile.cuh"
 #include "attention/wide/item.cuh"
 
-constexpr int SHORT_PART = launcher::SHORT_PART;  // in tiles: a part of no more is not worth cutting in two
+constexpr int KEYS_PER_TILE = launcher::KEYS_PER_TILE;  // as in tile.cuh, which the join does without
+constexpr int SHORT_PART = launcher::SHORT_PART;        // in tiles: a part of no more is not worth cutting in two
 
 // A sequence's units, which are weighed as if each saw all the keys that any might.
 struct Units {
@@ -20,7 +20,7 @@ struct Units {
     count = args.kv_heads * ceil_div(rows, ROWS);
     int keys = max(sequence.length - sequence.start, 0);
     if (args.window && args.window < keys) keys = min(keys, args.window + sequence.queries);
-    tiles = ceil_div(keys, TILE_KEYS);
+    tiles = ceil_div(keys, KEYS_PER_TILE);
   }
 
   INLINE int parts(int share) const { return max(min(int(u32(tiles) / share), ceil_div(tiles, SHORT_PART)), 1); }
@@ -81,28 +81,8 @@ INLINE Item find_item(const Args& args, auto sequence_at) {
   return item_of(args, sequence_at(sequence), share, place - before);
 }
 
-// An even part, in whole tiles, of the keys that an item's rows see. The whole warp calls this.
-INLINE Keys keys_of(const Args& args, const Sequence& sequence, const Item& item) {
-  int end_query = ceil_div(item.first_row + item.rows, RATIO);
-  TileSource all{.keys = sequence.visible<WARP_LANES>(args, item.first_row / RATIO, end_query)};
-  u32 even = u32(all.tiles()) / item.parts;
-  u32 left_over = u32(all.tiles()) % item.parts;
-  auto edge = [&](u32 part) { return all.first_key() + int(part * even + min(part, left_over)) * TILE_KEYS; };
-  Keys own{max(edge(item.part), all.keys.begin), min(edge(item.part + 1), all.keys.end)};
-  return own.empty() ? Keys{0, 0} : own;
-}
-
-// Whether this thread finds a page that the cache does not have. One spoils the whole sequence, so the parts of each
-// unit look at them all between them. THREADS adjacent threads call this.
-template <int THREADS>
-INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, const Item& item) {
-  bool bad = false;
-  if constexpr (PAGE > 0) {
-    Keys keys = sequence.visible<WARP_LANES>(args, 0, sequence.queries);
-    int first = keys.begin / PAGE + item.part * THREADS + threadIdx.x % THREADS;
-    ROLLED for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * THREADS) {
-      bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
-    }
-  }
-  return bad;
+// The same, from the lengths in memory.
+INLINE Item find_item(const Args& args) {
+  if (args.sequences > WARP_LANES) prefetch_lengths(args);
+  return find_item(args, [&](int index) { return Sequence(args, index); });
 }

@@ -1,12 +1,12 @@
 //! The host's side of `schedule.cuh`: how many items a call may have, and the joining of its split units.
 
-use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, record_bytes};
+use super::footprint::{MOST_BLOCKS_PER_SM, MOST_ROWS, partial_bytes};
 use crate::{
     Result,
     cuda::{
         attention::{
             call::{self, Args, Merging},
-            shape::Shape,
+            shape::{Shape, TILE_KEYS},
         },
         runtime::{Constants, Device, Grid, Kernel, Launch, Runtime, constants},
     },
@@ -16,9 +16,9 @@ use crate::{
 
 const JOIN: Kernel = Kernel { name: "attention_wide_join", file: "attention/wide/join.cu" };
 
-/// It also holds one record of twice the rows for each SM.
+/// It also holds one partial of twice the rows for each SM.
 pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
-    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * record_bytes(MOST_ROWS, value_dim)])
+    Scratch::room(&[device.sms * MOST_BLOCKS_PER_SM * partial_bytes(MOST_ROWS, value_dim)])
 }
 
 pub struct Schedule {
@@ -65,20 +65,21 @@ impl Schedule {
         Args::for_wide(plan, self.most_parts, merging)
     }
 
-    /// The constants of `schedule.cuh`, but for those of `tile.cuh`.
+    /// The constants of `call.cuh`, `item.cuh` and `schedule.cuh`.
     pub fn constants(&self, plan: &AttentionPlan) -> Constants {
-        constants!(..self.item_constants(plan), SHORT_PART: self.short_part)
-    }
-
-    /// The constants of `item.cuh`.
-    fn item_constants(&self, plan: &AttentionPlan) -> Constants {
-        constants!(..call::constants(plan), ROWS: self.rows, RECORD_BYTES: record_bytes(self.rows, plan.v_dim))
+        constants! {
+            ..call::constants(plan),
+            ROWS: self.rows,
+            PARTIAL_BYTES: partial_bytes(self.rows, plan.v_dim),
+            KEYS_PER_TILE: TILE_KEYS,
+            SHORT_PART: self.short_part,
+        }
     }
 
     /// Merges the parts of split units, if there may be any.
     ///
     /// # Safety
-    /// `args` must be from [`Self::args`], and the last launch must have left its records there.
+    /// `args` must be from [`Self::args`], and the last launch must have left its partials there.
     pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
         const WARPS: usize = 8;
         const BATCH: usize = 8;
@@ -87,7 +88,7 @@ impl Schedule {
         if self.most_parts == 0 {
             return Ok(());
         }
-        let constants = constants!(..self.item_constants(plan), WARPS: WARPS, BATCH: BATCH);
+        let constants = constants!(..self.constants(plan), WARPS: WARPS, BATCH: BATCH);
         let blocks_y = (BLOCKS_PER_SM * runtime.device.sms / self.most_parts).max(1);
         let grid = Grid { blocks_y, needs_l1: true, ..Grid::of_warps(self.most_parts, WARPS) };
         let launch = Launch { kernel: &JOIN, constants, grid };
