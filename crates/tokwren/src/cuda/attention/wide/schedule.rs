@@ -81,16 +81,18 @@ impl Schedule {
     /// # Safety
     /// `args` must be from [`Self::args`], and the last launch must have left its partials there.
     pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
-        const WARPS: usize = 8;
-        const BATCH: usize = 8;
+        /// The partials that a thread has in flight. More would make the code longer than a short join can afford.
+        const BATCH: usize = 4;
+        const FEW_PARTS: usize = 64;
         /// However few the parts are, the whole GPU shares their rows.
         const BLOCKS_PER_SM: usize = 2;
         if self.most_parts == 0 {
             return Ok(());
         }
-        let constants = constants!(..self.constants(plan), WARPS: WARPS, BATCH: BATCH);
+        let warps = if self.most_parts <= FEW_PARTS { 8 } else { 16 };
+        let constants = constants!(..self.constants(plan), WARPS: warps, BATCH: BATCH);
         let blocks_y = (BLOCKS_PER_SM * runtime.device.sms / self.most_parts).max(1);
-        let grid = Grid { blocks_y, needs_l1: true, ..Grid::of_warps(self.most_parts, WARPS) };
+        let grid = Grid { blocks_y, needs_l1: true, ..Grid::of_warps(self.most_parts, warps) };
         let launch = Launch { kernel: &JOIN, constants, grid };
         // SAFETY: as the caller promises.
         unsafe { runtime.launch(launch, args) }
