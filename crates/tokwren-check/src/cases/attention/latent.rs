@@ -101,6 +101,7 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         if is_of_the_empty_sequence(index) { 0.0 } else { 3.0 }
     });
     suite.case("latent_attention/20-heads", |rng| published(rng, 20, Shape::decode(&[2100, 1, 64])));
+    suite.case("latent_attention/one-sequence", |rng| published(rng, 72, Shape::decode(&[1030])));
     suite.case("latent_attention/128-heads", |rng| published(rng, 128, Shape::decode(&[300, 17])));
     suite.case("latent_attention/16-heads-e4m3", |rng| {
         published(rng, 16, Shape { cache: DType::E4M3, ..Shape::new(BRIEF) })

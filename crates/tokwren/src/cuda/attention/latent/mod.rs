@@ -80,7 +80,7 @@ impl Latent {
             Q_COPY_BYTES: self.query_alignment,
         };
         let threads = (GATHERERS + 1) * WARPGROUP_THREADS;
-        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks(), threads) } }
+        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks(plan), threads) } }
     }
 }
 

@@ -100,7 +100,7 @@ impl Wide {
             BLOCKS_PER_SM: block.blocks_per_sm,
         };
         let shared_bytes = device.shared_to_fit_only(block.blocks_per_sm, block.shared_bytes);
-        let grid = Grid { shared_bytes, ..Grid::of_warps(schedule.blocks(), WARPS) };
+        let grid = Grid { shared_bytes, ..Grid::of_warps(schedule.blocks(plan), WARPS) };
         Launch { kernel: &ATTEND, constants, grid }
     }
 }

@@ -23,7 +23,9 @@ struct Units {
     tiles = ceil_div(keys, KEYS_PER_TILE);
   }
 
-  INLINE int parts(int share) const { return max(min(int(u32(tiles) / share), ceil_div(tiles, SHORT_PART)), 1); }
+  // Of each unit, if it may have this many.
+  INLINE int parts_up_to(int most) const { return max(min(most, ceil_div(tiles, SHORT_PART)), 1); }
+  INLINE int parts(int share) const { return parts_up_to(u32(tiles) / share); }
 };
 
 // The whole warp calls this.
@@ -42,14 +44,11 @@ INLINE int find_share(const Args& args, auto sequence_at) {
 
 // A sequence's items are [part][unit in a KV head][kv_head], so that those which read the same keys run together. Its
 // last rows see the most keys, so their units come first.
-INLINE Item item_of(const Args& args, const Sequence& sequence, int share, u32 number) {
-  Units units(args, sequence);
-  int parts = units.parts(share);
-  // Only wrong offsets lead here.
+INLINE Item item_of(const Args& args, int sequence, const Units& units, int parts, u32 number) {
   if (number >= units.count * parts) return {};
   int unit = units.count - 1 - number % units.count;
   int first_row = u32(unit) / args.kv_heads * ROWS;
-  return {.sequence = sequence.index,
+  return {.sequence = sequence,
           .kv_head = int(u32(unit) % args.kv_heads),
           .first_row = first_row,
           .rows = min(ROWS, units.rows - first_row),
@@ -60,6 +59,12 @@ INLINE Item item_of(const Args& args, const Sequence& sequence, int share, u32 n
 
 // Among the sequences sequence_at(0), sequence_at(1) and so on. The whole warp calls this.
 INLINE Item find_item(const Args& args, auto sequence_at) {
+  // One sequence needs no search.
+  if (args.sequences == 1) {
+    Units units(args, sequence_at(0));
+    return item_of(args, 0, units, units.parts_up_to(u32(args.most_parts) / max(units.count, 1)), blockIdx.x);
+  }
+
   int share = find_share(args, sequence_at);
   auto split_items = [&](int index) {
     Units units(args, sequence_at(index));
@@ -78,7 +83,8 @@ INLINE Item find_item(const Args& args, auto sequence_at) {
     sequence = find_sequence(args, place, before, whole_items);
   }
   if (sequence == args.sequences) return {};
-  return item_of(args, sequence_at(sequence), share, place - before);
+  Units units(args, sequence_at(sequence));
+  return item_of(args, sequence, units, units.parts(share), place - before);
 }
 
 // The same, from the lengths in memory.

@@ -51,8 +51,9 @@ impl Schedule {
         Self { rows, most_units, short_part, most_parts }
     }
 
-    pub fn blocks(&self) -> usize {
-        self.most_parts + self.most_units
+    pub fn blocks(&self, plan: &AttentionPlan) -> usize {
+        // The units of one sequence are all split, or none is.
+        if plan.sequences == 1 { self.most_parts.max(self.most_units) } else { self.most_parts + self.most_units }
     }
 
     /// Whether a sequence has only one unit. Otherwise the others find its keys in L2.
