@@ -3,8 +3,7 @@
 #include "attention/latent/source.cuh"
 
 constexpr int GATHERER_DIMS = GATHERER_PANELS * PANEL_DIMS;
-constexpr int GATHERER_OCTETS = GATHERER_DIMS / OCTET;
-using Sums = float[GATHERER_OCTETS][4];
+using Sums = float[GATHERER_DIMS / OCTET][4];
 
 struct Gatherer {
   const Args& args;
@@ -38,7 +37,7 @@ struct Gatherer {
       place.advance(STAGES);
     }
     statistics_stored().attend();
-    UNROLL for (int own = 0; own < OWN_ROWS; own++) finish(sums, own);
+    finish(sums);
   }
 
  private:
@@ -55,14 +54,9 @@ struct Gatherer {
   }
 
   static INLINE void shrink(Sums& sums, const float (&shrinks)[ROWS]) {
-    float factors[OWN_ROWS];
-    bool shrinks_any = false;
-    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
-      factors[own] = shrinks[own_row(own)];
-      shrinks_any |= factors[own] != 1;
-    }
-    if (!__any_sync(ALL_LANES, shrinks_any)) return;
-    UNROLL for (auto& octet : sums) { UNROLL for (int i = 0; i < 2 * OWN_ROWS; i++) octet[i] *= factors[i / 2]; }
+    float factors[] = {shrinks[own_row(0)], shrinks[own_row(1)]};
+    if (!__any_sync(ALL_LANES, factors[0] != 1 || factors[1] != 1)) return;
+    UNROLL for (auto& octet : sums) { UNROLL for (int i = 0; i < 4; i++) octet[i] *= factors[i / 2]; }
   }
 
   INLINE void gather(Sums& sums, Stage& stage) const {
@@ -79,43 +73,40 @@ struct Gatherer {
     pin(sums);
   }
 
-  // Writes one of this thread's rows, or leaves it for the join.
-  INLINE void finish(const Sums& sums, int own) const {
-    Statistics statistics = shared.statistics[own_row(own)];
-    // Broken rows come out as NaN, and so does every merge with them.
-    if (shared.broken) statistics.sum = NAN;
-    if (shared.item.is_split()) {
-      record(sums, own, statistics);
-    } else {
-      write(sums, own, statistics);
-    }
-  }
-
-  static INLINE bool has_dimension(int dimension) { return GATHERERS * GATHERER_DIMS == DIM || dimension < DIM; }
-  INLINE bool leads_its_row() const { return me == 0 && quad_lane() == 0; }
-
-  INLINE void record(const Sums& sums, int own, Statistics statistics) const {
-    int row = own_row(own);
-    if (row >= shared.item.rows) return;
-    Partial& partial = *Partial::of_block(args);
-    if (leads_its_row()) partial.statistics[row] = statistics;
-    UNROLL for (int octet = 0; octet < GATHERER_OCTETS; octet++) {
-      int dimension = me * GATHERER_DIMS + octet * OCTET + 2 * quad_lane();
-      float2 pair = {sums[octet][2 * own], sums[octet][2 * own + 1]};
-      if (has_dimension(dimension)) *reinterpret_cast<float2*>(&partial.values[row][dimension]) = pair;
-    }
-  }
-
-  // Lanes first swap halves with their neighbours, so that each has runs of four values and a quad writes whole
-  // sectors.
-  INLINE void write(const Sums& sums, int own, Statistics statistics) const {
+  // Writes the item's rows, or leaves them for the join.
+  INLINE void finish(const Sums& sums) const {
     Item item = shared.item;
-    bool exists = own_row(own) < item.rows;
-    Destination destination(args, shared.sequence, item.kv_head, item.first_row + min(own_row(own), item.rows - 1));
-    float factor = destination.factor(args, statistics.max, statistics.sum, exists && leads_its_row());
+    UNROLL for (int own = 0; own < OWN_ROWS; own++) {
+      if (first_row_of_warp() + own * OCTET >= item.rows) return;
+      bool exists = own_row(own) < item.rows;
+      bool leads = exists && me == 0 && quad_lane() == 0;
+      int row = min(own_row(own), item.rows - 1);
+      Statistics statistics = shared.statistics[row];
+      // Broken rows come out as NaN, and so does every merge with them.
+      if (shared.broken) statistics.sum = NAN;
+      if (item.is_split()) {
+        Partial& partial = *Partial::of_block(args);
+        if (leads) partial.statistics[row] = statistics;
+        for_each_run(sums, own, [&](int dimension, auto value) {
+          if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);
+        });
+      } else {
+        Destination destination(args, shared.sequence, item.kv_head, item.first_row + row);
+        float factor = destination.factor(args, statistics.max, statistics.sum, leads);
+        for_each_run(sums, own, [&](int dimension, auto value) {
+          if (exists) destination.write<4>(args, dimension, [&](int i) { return value(i) * factor; });
+        });
+      }
+    }
+  }
+
+  // Calls use(dimension, value) for this lane's runs of one row; value(i) is that at dimension + i. Lanes first swap
+  // halves with their neighbours, so that a run is four values and a quad writes whole sectors.
+  template <class Use>
+  INLINE void for_each_run(const Sums& sums, int own, Use use) const {
     bool odd = lane() % 2 == 1;
     int first = me * GATHERER_DIMS + lane() % 2 * OCTET + quad_lane() / 2 * 4;
-    UNROLL for (int octet = 0; octet < GATHERER_OCTETS; octet += 2) {
+    UNROLL for (int octet = 0; octet < GATHERER_DIMS / OCTET; octet += 2) {
       float run[4];
       UNROLL for (int i = 0; i < 2; i++) {
         float left = sums[octet][2 * own + i];
@@ -125,8 +116,7 @@ struct Gatherer {
         run[2 + i] = odd ? right : theirs;
       }
       int dimension = first + octet * OCTET;
-      auto value = [&](int i) { return run[i] * factor; };
-      if (exists && has_dimension(dimension)) destination.write<4>(args, dimension, value);
+      if (GATHERERS * GATHERER_DIMS == DIM || dimension < DIM) use(dimension, [&](int i) { return run[i]; });
     }
   }
 };

@@ -26,12 +26,6 @@ fn shared_bytes(latent_dim: usize) -> usize {
     (STAGES * stage_panels + 1) * PANEL_BYTES + OTHER_BYTES
 }
 
-/// A product always has 64 rows. If half are enough, each thread is spared the softmax of one of its two.
-fn unit_rows(plan: &AttentionPlan) -> usize {
-    const HALF: usize = WARPGROUP_ROWS / 2;
-    if plan.max_queries * plan.ratio <= HALF { HALF } else { WARPGROUP_ROWS }
-}
-
 /// A half of the cache as a matrix for each page, if a bulk copy can take a tile of it as it is.
 fn mappable(plan: &AttentionPlan, half: &CacheLayout, columns: usize) -> Option<Matrices> {
     let view = &half.view;
@@ -66,7 +60,7 @@ impl Latent {
     /// The plan must be validated, and its views and the scratch borrowed.
     pub unsafe fn run(&self, runtime: &Runtime, plan: &AttentionPlan, scratch: Scratch) -> Result<()> {
         let device = &runtime.device;
-        let schedule = Schedule::new(device, plan, unit_rows(plan), 1);
+        let schedule = Schedule::new(device, plan, WARPGROUP_ROWS, 1);
         let tile = BoxSize::rows(TILE_KEYS);
         let maps = [TensorMap::new(runtime, &self.rotary_parts, tile)?, TensorMap::new(runtime, &self.latents, tile)?];
         let call = WithMaps { args: schedule.args(device, plan, scratch), maps };
@@ -86,7 +80,7 @@ impl Latent {
             Q_COPY_BYTES: self.query_alignment,
         };
         let threads = (GATHERERS + 1) * WARPGROUP_THREADS;
-        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks, threads) } }
+        Launch { kernel: &ATTEND, constants, grid: Grid { shared_bytes, ..Grid::new(schedule.blocks(plan), threads) } }
     }
 }
 

@@ -28,10 +28,10 @@ constexpr int STEP_DIMS = 16;
 constexpr int STEP_BYTES = STEP_DIMS * sizeof(Q);
 constexpr int PANEL_STEPS = PANEL_DIMS / STEP_DIMS;
 // Queries, keys and weights are all square panels, so each can lie where another did.
-static_assert(STAGE_KEYS == WARPGROUP_ROWS && PANEL_DIMS == STAGE_KEYS && ROTARY_DIM <= PANEL_DIMS);
+static_assert(ROWS == WARPGROUP_ROWS && STAGE_KEYS == ROWS && PANEL_DIMS == ROWS && ROTARY_DIM <= PANEL_DIMS);
 
 struct Panel {
-  char bytes[WARPGROUP_ROWS * WgmmaRows::STRIDE];
+  char bytes[ROWS * WgmmaRows::STRIDE];
 
   INLINE char* at(u32 row, u32 column) { return bytes + WgmmaRows::offset(row, column * sizeof(Q)); }
 };
@@ -104,13 +104,9 @@ INLINE Meeting gatherer_warps() { return {.number = 2, .threads = GATHERER_THREA
 INLINE Meeting queries_taken() { return {.number = 3, .threads = THREADS}; }
 INLINE Meeting statistics_stored() { return {.number = 4, .threads = THREADS}; }
 
-// A warp has 16 places in a product, and a thread has two of them, as in `mma.cuh`. A unit's rows are dealt out to the
-// warps, so that all share the work of a few. If a unit has at most 32, a thread's second place stays empty.
+// A thread has two rows of every product, as in `mma.cuh`.
+constexpr int OWN_ROWS = 2;
 constexpr int OCTET = 8;
-constexpr int WARP_PLACES = 2 * OCTET;
-constexpr int OWN_ROWS = ROWS / (WARPGROUP_WARPS * OCTET);
-static_assert(ROWS == WARPGROUP_ROWS || ROWS == WARPGROUP_ROWS / 2);
-
-INLINE int place_of_row(u32 row) { return row % WARPGROUP_WARPS * WARP_PLACES + row / WARPGROUP_WARPS; }
-INLINE int first_place_of_warp() { return own_warp() % WARPGROUP_WARPS * WARP_PLACES; }
-INLINE int own_row(int own) { return (own * OCTET + quad()) * WARPGROUP_WARPS + own_warp() % WARPGROUP_WARPS; }
+constexpr int WARP_ROWS = OWN_ROWS * OCTET;
+INLINE int first_row_of_warp() { return own_warp() % WARPGROUP_WARPS * WARP_ROWS; }
+INLINE int own_row(int own) { return first_row_of_warp() + own * OCTET + quad(); }

@@ -11,12 +11,12 @@ struct Maps {
 
 // Starts copying one part of a row's query, which has DIMS dimensions. The whole warp calls this.
 template <int DIMS>
-INLINE void copy_query(const Q* from, Panel* to, int place) {
+INLINE void copy_query(const Q* from, Panel* to, int row) {
   constexpr int PIECE_DIMS = Q_COPY_BYTES / sizeof(Q);
   UNROLL for (int first = 0; first < DIMS; first += WARP_LANES * PIECE_DIMS) {
     u32 dimension = first + lane() * PIECE_DIMS;
-    char* piece = to[dimension / PANEL_DIMS].at(place, dimension % PANEL_DIMS);
-    if (dimension < DIMS) copy_async<Q_COPY_BYTES>(piece, from + dimension);
+    char* place = to[dimension / PANEL_DIMS].at(row, dimension % PANEL_DIMS);
+    if (dimension < DIMS) copy_async<Q_COPY_BYTES>(place, from + dimension);
   }
 }
 
@@ -28,8 +28,8 @@ INLINE void copy_queries(const Args& args, Shared& shared) {
   ROLLED for (int row = own_warp(); row < rows; row += THREADS / WARP_LANES) {
     int token = first_token + u32(first_row + row) / RATIO;
     int head = u32(first_row + row) % RATIO;
-    copy_query<DIM>(args.latent_queries.at(token, head), shared.latent_queries(), place_of_row(row));
-    copy_query<ROTARY_DIM>(args.q.at(token, head), &shared.rotary_queries, place_of_row(row));
+    copy_query<DIM>(args.latent_queries.at(token, head), shared.latent_queries(), row);
+    copy_query<ROTARY_DIM>(args.q.at(token, head), &shared.rotary_queries, row);
   }
   commit_copies();
 }

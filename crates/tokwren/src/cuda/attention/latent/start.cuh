@@ -25,12 +25,11 @@ INLINE void post_item(const Args& args, Shared& shared, bool guessing) {
   }
 }
 
-// Rows and dimensions that the queries do not have stay zeros. The gatherers call this.
+// Rows and dimensions that the queries do not have stay zeros.
 INLINE void clear_queries(Shared& shared) {
   constexpr int PANEL_VECTORS = sizeof(Panel) / VECTOR_BYTES;
   auto clear = [](Panel* panels, int count) {
-    ROLLED for (int i = threadIdx.x; i < count * PANEL_VECTORS;
-                i += GATHERER_THREADS) reinterpret_cast<uint4*>(panels)[i] = {};
+    ROLLED for (int i = threadIdx.x; i < count * PANEL_VECTORS; i += THREADS) reinterpret_cast<uint4*>(panels)[i] = {};
   };
   clear(shared.latent_queries(), LATENT_PANELS);
   clear(&shared.rotary_queries, 1);
@@ -54,9 +53,9 @@ INLINE bool start(const Args& args, const Maps& maps, Shared& shared, bool guess
   Sequence guessed(args, own_sequence);
   if (!gathers) shared.guessed_sequences[threadIdx.x % MOST_GUESSED] = guessed;
   if (threadIdx.x == 0) shared.set_up();
+  clear_queries(shared);
   __syncthreads();
-  if (gathers) clear_queries(shared);
-  if (warp() == GATHERER_WARPS) post_item(args, shared, guessing);
+  if (warp() == 0) post_item(args, shared, guessing);
   publish_to_wgmma();
   __syncthreads();
 

@@ -11,6 +11,8 @@ constexpr int BATCH = launcher::BATCH;  // the partials that a thread has in fli
 constexpr int THREADS = WARPS * WARP_LANES;
 constexpr int STRIP_DIMS = 4 * WARP_LANES;
 constexpr int ROW_STRIPS = ceil_div(DIM, STRIP_DIMS);
+// With more strips than this for each block, the warps have enough to do alone.
+constexpr int FEW_STRIPS = 2;
 
 // This lane's place in a strip.
 struct Place {
@@ -70,7 +72,7 @@ INLINE void join_many(const Args& args, const Unit& unit) {
     __syncthreads();
     if (own_warp() == 0) {
       Four four;
-      four.merge<BATCH>(0, 4 * lane(), WARPS, [&](int warp) -> const Strip& { return of_warp[warp]; });
+      four.merge<WARPS>(0, 4 * lane(), WARPS, [&](int warp) -> const Strip& { return of_warp[warp]; });
       unit.write(args, place, four);
     }
     __syncthreads();
@@ -86,8 +88,6 @@ KERNEL(attention_wide_join, THREADS) {
   }
   Unit unit{item, Sequence(args, item.sequence), Partial::of_block(args) - item.part * item.apart};
   await_inputs();
-  // With more strips than this for each block, the warps have enough to do alone.
-  constexpr int FEW_STRIPS = 2;
   if (item.parts <= BATCH || unit.strips() > FEW_STRIPS * unit.blocks()) {
     join_few(args, unit);
   } else {

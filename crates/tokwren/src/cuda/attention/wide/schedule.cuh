@@ -59,7 +59,7 @@ INLINE Item item_of(const Args& args, int sequence, const Units& units, int part
 
 // Among the sequences sequence_at(0), sequence_at(1) and so on. The whole warp calls this.
 INLINE Item find_item(const Args& args, auto sequence_at) {
-  // One sequence needs no search, which saves a microsecond.
+  // One sequence needs no search.
   if (args.sequences == 1) {
     Units units(args, sequence_at(0));
     return item_of(args, 0, units, units.parts_up_to(u32(args.most_parts) / max(units.count, 1)), blockIdx.x);

@@ -24,8 +24,8 @@ pub fn scratch_bytes(device: &Device, value_dim: usize) -> usize {
 pub struct Schedule {
     /// The most in a unit.
     rows: usize,
-    /// The most items that the call can have, however its tokens fall into sequences.
-    pub blocks: usize,
+    /// The most units that the call can have, however its tokens fall into sequences.
+    most_units: usize,
     /// A part of this many tiles is not cut further.
     short_part: usize,
     /// The most parts that split units have together. Zero if none can be split.
@@ -48,9 +48,12 @@ impl Schedule {
         let room = device.sms * blocks_per_sm;
         // Twice as many as are wanted, since the kernel rounds a share up and a unit's parts down.
         let most_parts = if may_split { room.min(2 * most_units * parts_per_unit) } else { 0 };
+        Self { rows, most_units, short_part, most_parts }
+    }
+
+    pub fn blocks(&self, plan: &AttentionPlan) -> usize {
         // The units of one sequence are all split, or none is.
-        let blocks = if plan.sequences == 1 { most_parts.max(most_units) } else { most_parts + most_units };
-        Self { rows, blocks, short_part, most_parts }
+        if plan.sequences == 1 { self.most_parts.max(self.most_units) } else { self.most_parts + self.most_units }
     }
 
     /// Whether a sequence has only one unit. Otherwise the others find its keys in L2.
@@ -79,15 +82,18 @@ impl Schedule {
     /// # Safety
     /// `args` must be from [`Self::args`], and the last launch must have left its partials there.
     pub unsafe fn join(&self, runtime: &Runtime, plan: &AttentionPlan, args: &Args) -> Result<()> {
+        /// The partials that a thread has in flight. More would make the code longer than a short join can afford.
+        const BATCH: usize = 4;
+        const FEW_PARTS: usize = 64;
+        /// However few the parts are, the whole GPU shares their rows.
+        const BLOCKS_PER_SM: usize = 2;
         if self.most_parts == 0 {
             return Ok(());
         }
-        let device = &runtime.device;
-        let warps = device.tuned("join.warps", if self.most_parts > 64 { 16 } else { 8 });
-        let constants = constants!(..self.constants(plan), WARPS: warps, BATCH: device.tuned("join.batch", 4));
-        let blocks_y = (device.tuned("join.blocks", 2 * device.sms) / self.most_parts).max(1);
-        let grid =
-            Grid { blocks_y, needs_l1: device.tuned("join.l1", 1) != 0, ..Grid::of_warps(self.most_parts, warps) };
+        let warps = if self.most_parts <= FEW_PARTS { 8 } else { 16 };
+        let constants = constants!(..self.constants(plan), WARPS: warps, BATCH: BATCH);
+        let blocks_y = (BLOCKS_PER_SM * runtime.device.sms / self.most_parts).max(1);
+        let grid = Grid { blocks_y, needs_l1: true, ..Grid::of_warps(self.most_parts, warps) };
         let launch = Launch { kernel: &JOIN, constants, grid };
         // SAFETY: as the caller promises.
         unsafe { runtime.launch(launch, args) }
