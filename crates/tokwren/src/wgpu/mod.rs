@@ -63,7 +63,8 @@ impl Wgpu {
     /// A back end that works on the caller's device and queue.
     ///
     /// Request the device with its adapter's limits, since wgpu's defaults are too low, and with `Features::SUBGROUP`
-    /// where the adapter has it, which is much faster.
+    /// where the adapter has it, which is much faster. Prompts are much faster again with `SHADER_F16` and
+    /// `EXPERIMENTAL_COOPERATIVE_MATRIX`.
     pub fn from_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
         Self::on(Gpu::new(device, queue)?)
     }

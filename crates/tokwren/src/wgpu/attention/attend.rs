@@ -8,20 +8,14 @@ use super::{
 };
 use crate::{
     ops::plans::AttentionPlan,
-    wgpu::runtime::{Device, Kernel, QUAD},
+    wgpu::runtime::{Kernel, QUAD},
 };
 
 /// It leaves out sequences of `least_tiled` queries or more.
-pub fn kernel(
-    device: &Device,
-    plan: &AttentionPlan,
-    shape: &Shape,
-    parts: Option<Parts>,
-    least_tiled: Option<usize>,
-) -> Kernel {
+pub fn kernel(plan: &AttentionPlan, shape: &Shape, parts: Option<Parts>, least_tiled: Option<usize>) -> Kernel {
     let workgroups = shape.parts(plan) * shape.groups;
     let kernel = match shape.matrices {
-        Some(matrices) => tiles::decode(device, plan, matrices, workgroups),
+        Some(matrices) => tiles::decode(plan, matrices, workgroups),
         None => in_teams(plan, shape, workgroups),
     };
     call::declare_attending(kernel, plan, least_tiled)

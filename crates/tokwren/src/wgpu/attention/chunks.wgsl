@@ -1,5 +1,5 @@
-// How the contexts of a few tokens are cut into chunks, each of which makes a part for join.wgsl. A kernel that includes
-// this defines STEP, which a chunk's keys are a multiple of, and KEY_ALIGNMENT, which its first key is.
+// How the contexts of a few tokens are cut into chunks, each of which makes a part for join.wgsl. A kernel that
+// includes this defines STEP, which a chunk's keys are a multiple of, and KEY_ALIGNMENT, which its first key is.
 //
 // Arguments
 //   args.groups               the workgroups that a token's heads take, for each chunk

@@ -33,7 +33,7 @@ pub fn kernels(device: &Device, plan: &AttentionPlan, scratch: &mut Scratch) -> 
 
     let shape = Shape::choose(device, plan);
     let parts = if shape.chunks > 0 { Some(Parts::take(plan, &shape, scratch)?) } else { None };
-    kernels.push(attend::kernel(device, plan, &shape, parts, tiles.map(|tiles| tiles.least_queries)));
+    kernels.push(attend::kernel(plan, &shape, parts, tiles.map(|tiles| tiles.least_queries)));
     kernels.extend(parts.map(|parts| join::kernel(plan, parts)));
     Ok(kernels)
 }

@@ -39,7 +39,7 @@ impl Shape {
             (DECODE_ROWS, DECODE_THREADS, DECODE_KEYS)
         } else {
             let threads = threads(device, plan, lanes).max(lanes);
-            (device.tuned("attention.rows", MOST_ROWS), threads, TEAM_KEYS * threads / lanes)
+            (MOST_ROWS, threads, TEAM_KEYS * threads / lanes)
         };
         let groups_per_kv_head = plan.ratio.div_ceil(most_rows);
         let mut shape = Self {

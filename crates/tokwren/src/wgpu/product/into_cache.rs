@@ -27,7 +27,6 @@ pub fn kernels(
     let path = Path::choose(device, plan);
     if let Method::Stream = path.method
         && octets_stand_alone(plan, write)
-        && device.tuned("fuse", 1) == 1
         && let [piece] = pieces::split(device, &plan.weights)?.as_slice()
     {
         let call = Call { plan, piece, groups: Groups::adjacent(plan, path.group_size, None) };

@@ -2,8 +2,9 @@
 //!
 //! A slot is one token's use of one expert, and a dense product has one expert and a slot for each token. Slots that
 //! share an expert are dealt to workgroups in `groups`. Small groups `stream` their weights. Large ones go to
-//! the `matrix` kernel, whose inputs `narrow` makes f16, or are `tiled` in f32 where that cannot be. All three take their
-//! weights from one of the `decoders`, in the `pieces` that fit in a binding, and have the rest of the `call` in common.
+//! the `matrix` kernel, whose inputs `narrow` makes f16, or are `tiled` in f32 where that cannot be. All three take
+//! their weights from one of the `decoders`, in the `pieces` that fit in a binding, and have the rest of the `call` in
+//! common. A product that streams can also write its results `into_cache`.
 
 mod call;
 pub mod decoders;

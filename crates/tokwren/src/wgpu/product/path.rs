@@ -37,7 +37,7 @@ impl Path {
             && plan.precision != DType::F32
         {
             let group_size = matrix_group(device, plan, per_expert);
-            let has_enough = per_expert > device.tuned("matrix.most_streamed", MOST_STREAMED_BESIDE_MATRICES);
+            let has_enough = per_expert > MOST_STREAMED_BESIDE_MATRICES;
             if has_many || (has_enough && tiles(plan, group_size) >= busy_tiles(device)) {
                 return Self { method: Method::Matrix(matrices), group_size };
             }
@@ -45,10 +45,7 @@ impl Path {
         if has_many {
             return Self { method: Method::Tiled, group_size: TILED };
         }
-        Self {
-            method: Method::Stream,
-            group_size: device.tuned("stream.group", per_expert.next_power_of_two().min(MOST_STREAMED)),
-        }
+        Self { method: Method::Stream, group_size: per_expert.next_power_of_two().min(MOST_STREAMED) }
     }
 }
 

@@ -13,9 +13,9 @@ pub fn lanes(device: &Device, call: Call) -> usize {
     let weights = &call.plan.weights;
     let teams = call.groups.count * weights.rows.div_ceil(OCTET);
     let filling_threads = device.tuned("stream.fill", call.piece.decoder.fill) * device.workgroups();
-    let wanted = filling_threads.div_ceil(teams).max(device.tuned("stream.least", USUAL_SUBGROUP));
+    let wanted = filling_threads.div_ceil(teams).max(USUAL_SUBGROUP);
     let useful = weights.columns.div_ceil(VALUES);
-    wanted.min(useful).next_power_of_two().clamp(LEAST_LANES, device.tuned("stream.most", LEAST_THREADS))
+    wanted.min(useful).next_power_of_two().clamp(LEAST_LANES, LEAST_THREADS)
 }
 
 pub fn kernel(device: &Device, call: Call) -> Kernel {
@@ -25,7 +25,7 @@ pub fn kernel(device: &Device, call: Call) -> Kernel {
 /// A kernel whose workgroups each take one group, with a team to each of some adjacent octets.
 pub fn over_adjacent_octets(name: &'static str, device: &Device, call: Call) -> Kernel {
     let lanes = lanes(device, call);
-    let threads = lanes.max(device.tuned("stream.threads", THREADS));
+    let threads = lanes.max(THREADS);
     let teams = threads / lanes;
     let workgroups = call.groups.count * call.piece.rows.len().div_ceil(OCTET * teams);
     call.declare(Kernel::new(name, workgroups, threads).constant("LANES", lanes))

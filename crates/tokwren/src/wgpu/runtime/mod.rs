@@ -8,7 +8,6 @@
 mod accessors;
 mod adapter;
 mod aliasing;
-mod args;
 mod binding;
 mod copy;
 mod device;
@@ -50,8 +49,7 @@ pub use self::{
     tensor::Access,
 };
 use self::{
-    args::Args, grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch,
-    variant::Variant,
+    grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch, variant::Variant,
 };
 use crate::{Error, Result, download::Landing, lock::lock, recorder::Recorder};
 
@@ -157,12 +155,10 @@ impl Runtime {
         let grid = Grid::fold(&self.device, &kernel)?;
         let kernel = shader::with_entry_point(kernel, &self.device, grid);
         let tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
-        let variant = Variant::of(&kernel, &tensors, self.device.immediate_bytes());
-        let args = Args::new(&variant, &kernel, &tensors);
-        let pipeline = self.pipelines.get(self.gpu(), variant)?;
+        let pipeline = self.pipelines.get(self.gpu(), Variant::of(&kernel, &tensors))?;
         let mut storage = binding::storage_bindings(&tensors);
         storage.push(self.queue.tally.baton.clone());
-        Ok(Launch { pipeline, args, storage, grid, depth: kernel.depth })
+        Ok(Launch { pipeline, args: binding::args_bytes(&kernel, &tensors), storage, grid, depth: kernel.depth })
     }
 }
 

@@ -1,5 +1,5 @@
-// Attention for a token whose KV heads have many query heads, on cooperative matrices. A workgroup takes a tile of those
-// over one chunk of the token's keys, through the steps of steps.wgsl. It stands in for attend.wgsl.
+// Attention for a token whose KV heads have many query heads, on cooperative matrices. A workgroup takes a tile of
+// those over one chunk of the token's keys, through the steps of steps.wgsl. It stands in for attend.wgsl.
 #include attention/chunks
 #include attention/tiles/steps
 

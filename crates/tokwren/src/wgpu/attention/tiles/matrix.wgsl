@@ -3,7 +3,7 @@
 #include attention/tiles/prompts
 #include attention/tiles/steps
 
-// A row knows its own.
+// A row knows where it goes, so this holds nothing.
 alias Destination = u32;
 
 fn write_quad(unused: Destination, row: Row, dimension: u32, partial: Partial) {

@@ -12,7 +12,6 @@ struct Fetched {
   scale: f32,
 }
 
-const HAS_SMALL_SCALES = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}

@@ -26,7 +26,6 @@ struct Fetched {
   scale: u32,
 }
 
-const HAS_SMALL_SCALES = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}

@@ -13,7 +13,7 @@ use crate::{
 /// `down` is the second product alone, and `slot_weights` are what its results are multiplied by.
 pub fn kernel(device: &Device, layer: &MoePlan, down: Call, slot_weights: RawView) -> Kernel {
     let teams = layer.slots.next_power_of_two();
-    let lanes = device.tuned("down.lanes", stream::lanes(device, down).min(LEAST_THREADS / teams));
+    let lanes = stream::lanes(device, down).min(LEAST_THREADS / teams);
     let octets = down.plan.weights.rows.div_ceil(OCTET);
     let kernel = Kernel::new("product/experts/down", layer.tokens * octets, teams * lanes).constant("LANES", lanes);
     let kernel = sum::declare(kernel, layer, OCTET);

@@ -1,6 +1,6 @@
 // Tries every call of fragments.wgsl, on products whose results are exact, and checks what kernels assume beside: the
-// size of a subgroup, and that a subnormal f16 is not flushed. There is one workgroup, with a thread to each element
-// of a fragment, and each of its subgroups works out the same.
+// size of a subgroup, and that a subnormal f16 is not flushed, in a matrix or out of one. There is one workgroup, with
+// a thread to each element of a fragment, and each of its subgroups works out the same.
 //
 // Arguments
 //   args.unit   the least subnormal f16
