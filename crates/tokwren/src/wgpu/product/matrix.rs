@@ -38,6 +38,7 @@ pub fn kernel(device: &Device, matrices: Matrices, call: Call, narrowed: Narrowe
         .constant("ROW_FRAGMENTS", own_fragments / member_fragments)
         .constant("MEMBER_FRAGMENTS", member_fragments)
         .constant("INPUT_LOADS", call.groups.size.div_ceil(teams))
+        .constant("WHOLE_STEPS", call.plan.weights.columns.is_multiple_of(columns))
         .arg("row_tiles", row_tiles)
         .input("exponents", narrowed.exponents, 1);
     let plan = ProductPlan { x: narrowed.values, norm: None, ..*call.plan };

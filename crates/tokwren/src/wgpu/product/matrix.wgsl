@@ -12,6 +12,7 @@
 //   ROW_FRAGMENTS      the rows of a subgroup
 //   MEMBER_FRAGMENTS   and its members
 //   INPUT_LOADS        the members that a team loads
+//   WHOLE_STEPS        whether a row ends with a step
 // Arguments
 //   args.row_tiles     the workgroups that a group takes
 // Tensors
@@ -84,12 +85,12 @@ fn load_step(source: Source, first_column: u32) -> Loaded {
   return loaded;
 }
 
-// Gives a bound on the magnitudes of each row's weights, before their scale.
+// Gives a bound on the magnitudes of each row's weights, times its scale.
 fn put_weights(loaded: Loaded, count: i32, scales: vec4f) -> vec4f {
   var bounds: vec4f;
   @unroll for row in QUAD {
     let weights = row_of(loaded.weights, own_team() % OCTET_QUADS, row);
-    bounds[row] = bound_of(weights, count);
+    bounds[row] = bound_of(weights, count, scales[row]);
     put_packed((QUAD * own_team() + row) * LINE_STRIDE + own_column(), operands_of(weights, count, scales[row]));
   }
   return bounds;
@@ -98,7 +99,7 @@ fn put_weights(loaded: Loaded, count: i32, scales: vec4f) -> vec4f {
 fn put_inputs(loaded: Loaded, count: i32) {
   @unroll for load in INPUT_LOADS {
     let place = FIRST_INPUT + loaded_member(load) * LINE_STRIDE + own_column();
-    put_packed(place, select(vec4u(), loaded.x[load], count > 0));
+    put_packed(place, select(vec4u(), loaded.x[load], WHOLE_STEPS || count > 0));
   }
 }
 
@@ -138,8 +139,7 @@ fn sum_columns(sums: ptr<function, OwnSums>, group: Group, source: Source, scale
 }
 
 fn fits_usually(magnitude: f32) -> bool {
-  let scaled = magnitude * power_of_two(-USUAL_EXPONENT);
-  return is_zero(magnitude) || (LEAST_FITTING <= scaled && scaled <= LARGEST_F16);
+  return is_zero(magnitude) || (LEAST_FITTING <= magnitude && magnitude <= LARGEST_F16);
 }
 
 // Notes each row's exponent, and whether any is not the usual one. It gives what to multiply their weights by.
@@ -150,7 +150,7 @@ fn fit_rows(first_row: u32, magnitudes: vec4f) -> vec4f {
     let magnitude = team_max(magnitudes[row], LANES);
     var exponent = USUAL_EXPONENT;
     if first_row + line < args.rows && !fits_usually(magnitude) {
-      exponent = fitting_exponent(magnitude);
+      exponent = fitting_exponent(magnitude * power_of_two(USUAL_EXPONENT));
       atomicStore(&has_misfit[0], 1);
     }
     if team_loads(TILE_QUADS) && own_column() == 0u { row_exponents[line] = exponent; }
@@ -208,7 +208,8 @@ fn run(workgroup: u32) {
   var scales = vec4f(power_of_two(-USUAL_EXPONENT));
   for (var attempt = 0u; attempt < 2u; attempt++) {
     sums = OwnSums();
-    scales = fit_rows(first_row, sum_columns(&sums, group, source, scales));
+    let magnitudes = sum_columns(&sums, group, source, scales);
+    if attempt == 0u { scales = fit_rows(first_row, magnitudes); }
     workgroupBarrier();
     if atomicLoad(&has_misfit[0]) == 0 { break; }
   }

@@ -11,6 +11,7 @@
 // - fn decode(row: Fetched, count: i32) -> Values: the weights, but for a scale. Only the first `count` columns exist.
 //   The rest meet inputs of zero, so they may be zeros or weights of this row, but not rubbish, which may be NaN.
 // - fn scale_of(row: Fetched) -> f32: that scale. A kernel may apply it to a dot product, in the place of each weight.
+// - const HAS_SMALL_SCALES: bool, whether they are so far inside f32's range that a row's power of two may join them.
 // - const HAS_MINS: bool, and fn min_of(row: Fetched) -> f32: if so, what is then taken from each of the eight.
 
 const OCTET = 8u;

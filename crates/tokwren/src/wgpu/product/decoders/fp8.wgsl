@@ -12,6 +12,7 @@ struct Fetched {
   scale: f32,
 }
 
+const HAS_SMALL_SCALES = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}

@@ -29,6 +29,8 @@ struct Fetched {
   place: u32,
 }
 
+const HAS_SMALL_SCALES = true;
+
 fn prepare_decoder() {
   if !HAS_TABLE { return; }
   for (var code = thread; code < TABLE_CODES; code += THREADS) { code_values[code] = f32(TABLE[code]); }

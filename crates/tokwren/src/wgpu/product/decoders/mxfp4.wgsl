@@ -26,6 +26,7 @@ struct Fetched {
   scale: u32,
 }
 
+const HAS_SMALL_SCALES = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}

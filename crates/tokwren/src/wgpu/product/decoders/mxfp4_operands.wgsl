@@ -9,10 +9,10 @@ const CODE_FACTOR = f32(1u << (SHORTFALL_BITS - CODE_DIVISOR_BITS));
 // What they must then be multiplied by.
 fn remaining_scale(row: Fetched) -> f32 { return bitcast<f32>((row.scale + CODE_DIVISOR_BITS) << MANTISSA_BITS); }
 
-fn bound_of(row: Fetched, count: i32) -> f32 {
+fn bound_of(row: Fetched, count: i32, factor: f32) -> f32 {
   const MAGNITUDE_BITS = 0x0fff0fffu;
   const LARGEST_CODE = 1.5;
-  return select(LARGEST_CODE * remaining_scale(row), 0.0, (row.codes & MAGNITUDE_BITS) == 0u);
+  return select(LARGEST_CODE * (remaining_scale(row) * factor), 0.0, (row.codes & MAGNITUDE_BITS) == 0u);
 }
 
 fn operands_of(row: Fetched, count: i32, factor: f32) -> vec4u {

@@ -9,6 +9,7 @@ struct Fetched {
   raw: Raw,
 }
 
+const HAS_SMALL_SCALES = false;
 const HAS_MINS = false;
 
 fn prepare_decoder() {}
