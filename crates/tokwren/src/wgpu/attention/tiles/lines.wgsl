@@ -36,8 +36,8 @@ fn exponent_of(line: Line) -> i32 {
   return fitting_exponent(team_max(magnitude, LINE_LANES));
 }
 
-fn put_line(line: Line, exponent: i32) {
+fn put_line(turn: u32, line: Line, exponent: i32) {
   @unroll for load in MOST_LOADS {
-    put_operands(loaded_line() * LINE_STRIDE + loaded_dimension(load), line[load] * power_of_two(-exponent));
+    put_operands(loaded_line(turn) * LINE_STRIDE + loaded_dimension(load), line[load] * power_of_two(-exponent));
   }
 }

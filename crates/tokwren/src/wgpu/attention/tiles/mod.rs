@@ -25,7 +25,9 @@ const MOST_MATRIX_DIM: usize = 256;
 pub const DECODE_ROWS: usize = FRAGMENT;
 pub const DECODE_KEYS: usize = 4 * FRAGMENT;
 pub const DECODE_THREADS: usize = DECODE_ROWS * DECODE_KEYS / VALUES;
-/// A thread holds half a key and half a value, which takes too many registers beyond this.
+/// Then eight threads share a key, and each of their loads takes a whole cache line.
+const DECODE_TEAM_LINES: usize = 4;
+/// What a thread holds of longer keys and values takes too many registers.
 pub const MOST_DECODE_DIM: usize = 128;
 
 /// Without matrices a thread has at most this many dimensions of a row.
@@ -65,13 +67,13 @@ pub fn suits_matrices(plan: &AttentionPlan) -> bool {
 }
 
 fn on_matrices(plan: &AttentionPlan, matrices: Matrices) -> Kernel {
-    let size = Size { rows: MATRIX_ROWS, keys: MATRIX_KEYS };
+    let size = Size { rows: MATRIX_ROWS, keys: MATRIX_KEYS, team_lines: 1 };
     declare_steps(size.kernel("attention/tiles/matrix", plan), plan, matrices, size)
 }
 
 /// `decode.wgsl`, but for what it shares with `attend.wgsl`.
 pub fn decode(plan: &AttentionPlan, matrices: Matrices, workgroups: usize) -> Kernel {
-    let size = Size { rows: DECODE_ROWS, keys: DECODE_KEYS };
+    let size = Size { rows: DECODE_ROWS, keys: DECODE_KEYS, team_lines: DECODE_TEAM_LINES };
     let kernel = size.declare(Kernel::new("attention/tiles/decode", workgroups, DECODE_THREADS), plan);
     declare_steps(kernel, plan, matrices.for_threads(DECODE_THREADS), size)
 }
@@ -91,7 +93,7 @@ fn declare_steps(kernel: Kernel, plan: &AttentionPlan, matrices: Matrices, size:
 fn plain(plan: &AttentionPlan) -> Kernel {
     let lanes = plan.dim.max(plan.v_dim).div_ceil(PLAIN_OWN_DIMS).next_power_of_two();
     let fitting_keys = PLAIN_BYTES / ((plan.dim + plan.v_dim) * WORD);
-    let size = Size { rows: THREADS / lanes, keys: MOST_PLAIN_KEYS.min(1 << fitting_keys.ilog2()) };
+    let size = Size { rows: THREADS / lanes, keys: MOST_PLAIN_KEYS.min(1 << fitting_keys.ilog2()), team_lines: 1 };
     size.kernel("attention/tiles/plain", plan)
         .constant("KEY_EIGHTS", plan.dim.div_ceil(lanes * VALUES))
         .constant("VALUE_EIGHTS", plan.v_dim.div_ceil(lanes * VALUES))
@@ -102,12 +104,14 @@ fn plain(plan: &AttentionPlan) -> Kernel {
 struct Size {
     rows: usize,
     keys: usize,
+    /// The keys that a team loads.
+    team_lines: usize,
 }
 
 impl Size {
     /// The eights that a thread loads of a line of `dim`.
     fn loads(self, threads: usize, dim: usize) -> usize {
-        let lanes = threads / self.keys;
+        let lanes = threads * self.team_lines / self.keys;
         dim.div_ceil(lanes * VALUES)
     }
 
@@ -132,6 +136,7 @@ impl Size {
         kernel
             .constant("TILE_ROWS", self.rows)
             .constant("TILE_KEYS", self.keys)
+            .constant("TEAM_LINES", self.team_lines)
             .constant("KEY_LOADS", self.loads(threads, plan.dim))
             .constant("VALUE_LOADS", self.loads(threads, plan.v_dim))
     }

@@ -17,11 +17,11 @@ var<workgroup> value_tile: array<array<Values, DIM / VALUES>, TILE_KEYS>;
 fn fill_tiles(loaded: Loaded) {
   @unroll for load in KEY_LOADS {
     let dimension = loaded_dimension(load);
-    if dimension < KEY_DIM { key_tile[loaded_line()][dimension / VALUES] = k_widen(loaded.key[load]); }
+    if dimension < KEY_DIM { key_tile[loaded_line(0u)][dimension / VALUES] = k_widen(loaded.key[load]); }
   }
   @unroll for load in VALUE_LOADS {
     let dimension = loaded_dimension(load);
-    if dimension < DIM { value_tile[loaded_line()][dimension / VALUES] = v_widen(loaded.value[load]); }
+    if dimension < DIM { value_tile[loaded_line(0u)][dimension / VALUES] = v_widen(loaded.value[load]); }
   }
 }
 
@@ -97,11 +97,11 @@ fn run(workgroup: u32) {
   var held = hold(row, tile.kv_head);
 
   var loaded: Loaded;
-  if keys.begin < keys.end { loaded = load_line(tile, keys, keys.begin); }
+  if keys.begin < keys.end { loaded = load_step(tile, keys, keys.begin)[0]; }
   for (var first = keys.begin; first < keys.end; first += i32(TILE_KEYS)) {
     fill_tiles(loaded);
     workgroupBarrier();
-    loaded = load_line(tile, keys, first + i32(TILE_KEYS));
+    loaded = load_step(tile, keys, first + i32(TILE_KEYS))[0];
     for (var line = 0u; line < TILE_KEYS; line += QUAD) { take_four_keys(&held, row, line, first + i32(line)); }
     workgroupBarrier();
   }

@@ -52,14 +52,21 @@ fn own_row() -> u32 { return thread / ROW_LANES; }
 fn own_column() -> u32 { return thread % ROW_LANES * VALUES; }
 fn own_place() -> u32 { return own_row() * PANEL_STRIDE + own_column(); }
 
+fn put_query(tile: Tile, first_row: u32, turn: u32) {
+  let row = first_row + loaded_line(turn);
+  let line = query_line(row_of(tile, row));
+  let exponent = exponent_of(line);
+  put_line(turn, line, exponent);
+  if leads_line() && row < TILE_ROWS { query_factors[row] = power_of_two(exponent); }
+}
+
 // The queries pass through the lines on their way to the subgroups, TILE_KEYS at a time.
 fn load_queries(tile: Tile) -> Queries {
   var queries: Queries;
   for (var first = 0u; first < TILE_ROWS; first += TILE_KEYS) {
-    let line = query_line(row_of(tile, first + loaded_line()));
-    let exponent = exponent_of(line);
-    put_line(line, exponent);
-    if leads_line() && loaded_line() < TILE_ROWS { query_factors[first + loaded_line()] = power_of_two(exponent); }
+    @unroll for turn in TEAM_LINES {
+      if LINE_TEAMS * turn < TILE_ROWS { put_query(tile, first, turn); }
+    }
     workgroupBarrier();
 
     let first_line = subgroup_row() - first;
@@ -73,11 +80,22 @@ fn load_queries(tile: Tile) -> Queries {
   return queries;
 }
 
-fn put_keys(loaded: Loaded) {
-  let line = key_line(loaded);
-  let exponent = exponent_of(line);
-  put_line(line, exponent);
-  if leads_line() { key_factors[loaded_line()] = power_of_two(exponent); }
+alias LineExponents = array<i32, TEAM_LINES>;
+
+// It also finds the exponents of the values, and gives them.
+fn put_keys(loaded: LoadedStep) -> LineExponents {
+  var of_values: LineExponents;
+  @unroll for turn in TEAM_LINES {
+    let line = key_line(loaded[turn]);
+    let exponent = exponent_of(line);
+    put_line(turn, line, exponent);
+    of_values[turn] = exponent_of(value_line(loaded[turn]));
+    if leads_line() {
+      key_factors[loaded_line(turn)] = power_of_two(exponent);
+      value_exponents[loaded_line(turn)] = f32(of_values[turn]);
+    }
+  }
+  return of_values;
 }
 
 fn multiply_keys(queries: Queries) {
@@ -137,7 +155,7 @@ fn multiply_values(sums: ptr<function, OwnSums>) {
 fn attend(sums: ptr<function, OwnSums>, tile: Tile, keys: Keys, row: Row) -> Running {
   var running = NOT_STARTED;
   if keys.begin >= keys.end { return running; }
-  var next = load_line(tile, keys, keys.begin);
+  var next = load_step(tile, keys, keys.begin);
   // The first step's units need no rescaling, since there are no sums yet.
   if thread == 0u { atomicStore(&new_unit_at[0], -1); }
   let queries = load_queries(tile);
@@ -145,17 +163,15 @@ fn attend(sums: ptr<function, OwnSums>, tile: Tile, keys: Keys, row: Row) -> Run
 
   for (var first = keys.begin; first < keys.end; first += i32(TILE_KEYS)) {
     let loaded = next;
-    put_keys(loaded);
-    let value_exponent = exponent_of(value_line(loaded));
-    if leads_line() { value_exponents[loaded_line()] = f32(value_exponent); }
+    let exponents = put_keys(loaded);
     workgroupBarrier();
 
     // Without the condition, a compiler may move these loads down to where they are needed.
-    if first + i32(TILE_KEYS) < keys.end { next = load_line(tile, keys, first + i32(TILE_KEYS)); }
+    if first + i32(TILE_KEYS) < keys.end { next = load_step(tile, keys, first + i32(TILE_KEYS)); }
     if multiplies() { multiply_keys(queries); }
     workgroupBarrier();
 
-    put_line(value_line(loaded), value_exponent);
+    @unroll for turn in TEAM_LINES { put_line(turn, value_line(loaded[turn]), exponents[turn]); }
     let step = weigh_products(running, row, query_factor, first);
     running = step.running;
     put_operands(FIRST_WEIGHT + own_row() * WEIGHT_STRIDE + own_column(), step.weights);

@@ -6,8 +6,9 @@
 // Constants
 //   TILE_ROWS       the rows of a tile
 //   TILE_KEYS       the keys of a step
-//   KEY_LOADS       the eights of dimensions that a thread loads of its key
-//   VALUE_LOADS     and of its value
+//   TEAM_LINES      the lines that a team loads
+//   KEY_LOADS       the eights of dimensions that a thread loads of a key
+//   VALUE_LOADS     and of a value
 #include attention/cache
 #include attention/scores
 
@@ -57,8 +58,9 @@ fn any_finds_stray_page(finds: bool) -> bool {
 
 // What a thread loads.
 
-const LINE_LANES = THREADS / TILE_KEYS;
-fn loaded_line() -> u32 { return thread / LINE_LANES; }
+const LINE_TEAMS = TILE_KEYS / TEAM_LINES;
+const LINE_LANES = THREADS / LINE_TEAMS;
+fn loaded_line(turn: u32) -> u32 { return LINE_TEAMS * turn + thread / LINE_LANES; }
 fn loaded_dimension(load: u32) -> u32 { return VALUES * (LINE_LANES * load + thread % LINE_LANES); }
 
 struct Loaded {
@@ -66,10 +68,10 @@ struct Loaded {
   value: array<Raw, VALUE_LOADS>,
 }
 
-// Of the step from `first_key` on. The last of `keys` stands in for any after it, whose slots may hold anything, and a
-// head's last dimensions for those past its end.
-fn load_line(tile: Tile, keys: Keys, first_key: i32) -> Loaded {
-  var slot = u32(min(first_key + i32(loaded_line()), keys.end - 1));
+// The last of `keys` stands in for any after it, whose slots may hold anything, and a head's last dimensions for those
+// past its end.
+fn load_line(tile: Tile, keys: Keys, position: i32) -> Loaded {
+  var slot = u32(min(position, keys.end - 1));
   var page = tile.sequence.index;
   if page_table_GIVEN {
     page = page_at(tile.sequence, slot >> args.page_bits);
@@ -81,4 +83,12 @@ fn load_line(tile: Tile, keys: Keys, first_key: i32) -> Loaded {
   @unroll for load in KEY_LOADS { loaded.key[load] = fetch_key(key, min(loaded_dimension(load), KEY_DIM - VALUES)); }
   @unroll for load in VALUE_LOADS { loaded.value[load] = v_fetch(value + min(loaded_dimension(load), DIM - VALUES)); }
   return loaded;
+}
+
+alias LoadedStep = array<Loaded, TEAM_LINES>;
+
+fn load_step(tile: Tile, keys: Keys, first_key: i32) -> LoadedStep {
+  var step: LoadedStep;
+  @unroll for turn in TEAM_LINES { step[turn] = load_line(tile, keys, first_key + i32(loaded_line(turn))); }
+  return step;
 }
