@@ -25,7 +25,9 @@ const MOST_MATRIX_DIM: usize = 256;
 pub const DECODE_ROWS: usize = FRAGMENT;
 pub const DECODE_KEYS: usize = 4 * FRAGMENT;
 pub const DECODE_THREADS: usize = DECODE_ROWS * DECODE_KEYS / VALUES;
-/// A thread holds half a key and half a value, which takes too many registers beyond this.
+/// Then eight threads share a key, and each of their loads takes a whole cache line.
+const DECODE_TEAM_LINES: usize = 4;
+/// What a thread holds of longer keys and values takes too many registers.
 pub const MOST_DECODE_DIM: usize = 128;
 
 /// Without matrices a thread has at most this many dimensions of a row.
@@ -70,8 +72,8 @@ fn on_matrices(plan: &AttentionPlan, matrices: Matrices) -> Kernel {
 }
 
 /// `decode.wgsl`, but for what it shares with `attend.wgsl`.
-pub fn decode(device: &Device, plan: &AttentionPlan, matrices: Matrices, workgroups: usize) -> Kernel {
-    let size = Size { rows: DECODE_ROWS, keys: DECODE_KEYS, team_lines: device.tuned("attention.lines", 4) };
+pub fn decode(plan: &AttentionPlan, matrices: Matrices, workgroups: usize) -> Kernel {
+    let size = Size { rows: DECODE_ROWS, keys: DECODE_KEYS, team_lines: DECODE_TEAM_LINES };
     let kernel = size.declare(Kernel::new("attention/tiles/decode", workgroups, DECODE_THREADS), plan);
     declare_steps(kernel, plan, matrices.for_threads(DECODE_THREADS), size)
 }

@@ -1,5 +1,5 @@
-// Attention for a tile of rows, on cooperative matrices. A subgroup holds the queries of sixteen rows, and some of their
-// sums of values. A step has three turns:
+// Attention for a tile of rows, on cooperative matrices. A subgroup holds the queries of sixteen rows, and some of
+// their sums of values. A step has three turns:
 //
 // 1. The subgroups multiply queries by keys.
 // 2. A team of threads takes each row's products to weights.
@@ -192,8 +192,8 @@ fn store_panel_of(sums: ptr<function, OwnSums>, wanted: u32) {
   }
 }
 
-// Takes a tile over some keys, and gives its rows to `write_quad`, which the kernel defines. If it is `faulty`, they are
-// NaN.
+// Takes a tile over some keys, and gives its rows to `write_quad`. The kernel defines that, and the Destination that it
+// needs. If the tile is `faulty`, its rows are NaN.
 fn attend_and_write(tile: Tile, keys: Keys, faulty: bool, destination: Destination) {
   let row = row_of(tile, own_row());
   var sums: OwnSums;

@@ -1,5 +1,5 @@
-// How the weights of any decoder become the operands of matrices. A format with a quicker way has a file in the place of
-// this one, with the same two functions. Both take eight columns of a row, as `decode` does.
+// How the weights of any decoder become the operands of matrices. A format with a quicker way has a file in the place
+// of this one, with the same two functions. Both take eight columns of a row, as `decode` does.
 #include product/decoders/decoder
 #include runtime/matrices/fragments
 
