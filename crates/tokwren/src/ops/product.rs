@@ -42,7 +42,7 @@ pub struct ProductPlan {
     pub(crate) x: RawView,
     pub(crate) norm: Option<NormPlan>,
     /// The precision that is enough for `x`, after any norm.
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    #[cfg_attr(not(any(feature = "cuda", feature = "wgpu")), expect(dead_code))]
     pub(crate) precision: DType,
     pub(crate) weights: Matrix,
     /// `[experts, N]`.
@@ -161,7 +161,7 @@ impl<'a, B: Backend> Product<'a, B> {
     /// and values, head by head, and those go on as by [`WriteCache`](super::WriteCache): the keys and values into `k`
     /// and `v`, and the queries, rotated, into `out`. What its other columns hold afterwards is unspecified.
     ///
-    /// On CUDA this saves a launch for few tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing the
+    /// On a GPU this saves a launch for few tokens, if the rotation is [interleaved](Rotation::interleaved). Pairing the
     /// weights' rows that way, for queries and keys alike, leaves attention's scores as they were.
     pub fn write_cache(
         self,
