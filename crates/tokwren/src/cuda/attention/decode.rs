@@ -231,13 +231,15 @@ mod tests {
         }
     }
 
+    fn gpt_oss_on_an_h100(sequences: usize, keys: usize) -> Decode {
+        let cache = DType::BF16;
+        let shape = Shape { dim: 64, cache, sequences, kv_heads: 8, rows: 8, keys, batch_invariant: false };
+        Decode::choose(&Device::typical(90), &shape)
+    }
+
     #[test]
     fn only_one_short_sequence_takes_clusters() {
-        let cluster = |sequences, keys| {
-            let cache = DType::BF16;
-            let shape = Shape { dim: 64, cache, sequences, kv_heads: 8, rows: 8, keys, batch_invariant: false };
-            Decode::choose(&Device::typical(90), &shape).cluster
-        };
+        let cluster = |sequences, keys| gpt_oss_on_an_h100(sequences, keys).cluster;
         assert_eq!(cluster(1, 1024), 8);
         assert_eq!(cluster(1, 128), 1);
         assert_eq!(cluster(1, 1 << 17), 1);
@@ -246,11 +248,7 @@ mod tests {
 
     #[test]
     fn only_long_contexts_are_split() {
-        let blocks = |sequences, keys| {
-            let cache = DType::BF16;
-            let shape = Shape { dim: 64, cache, sequences, kv_heads: 8, rows: 8, keys, batch_invariant: false };
-            Decode::choose(&Device::typical(90), &shape).blocks
-        };
+        let blocks = |sequences, keys| gpt_oss_on_an_h100(sequences, keys).blocks;
         assert_eq!(blocks(1, 128), 8);
         assert_eq!(blocks(1, 1 << 17), 128);
         assert_eq!(blocks(16, 4096), 128);

@@ -44,7 +44,8 @@ impl Sizes {
 
 fn weights(plan: &ProductPlan) -> Option<Matrices> {
     let view = plan.weights.plain()?;
-    let (rows, columns) = (view.axis(1), plan.weights.columns);
+    let rows = view.axis(1);
+    let columns = plan.weights.columns;
     let matrices = Matrices { address: view.address, outer: Axis::ONE, inner: Axis::ONE, rows, columns };
     (view.dtype == Operands::of(plan).dtype && matrices.can_be_mapped()).then_some(matrices)
 }
