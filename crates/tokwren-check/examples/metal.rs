@@ -12,8 +12,10 @@ use naga::{
 use rayon::prelude::*;
 
 const METAL_VERSION: (u8, u8) = (2, 4);
-const CAPABILITIES: Capabilities =
-    Capabilities::SUBGROUP.union(Capabilities::SHADER_FLOAT16).union(Capabilities::COOPERATIVE_MATRIX);
+const CAPABILITIES: Capabilities = Capabilities::SUBGROUP
+    .union(Capabilities::SHADER_FLOAT16)
+    .union(Capabilities::COOPERATIVE_MATRIX)
+    .union(Capabilities::IMMEDIATES);
 
 /// What a shader takes of a device.
 #[derive(Clone, Copy, Debug, Default)]
@@ -38,7 +40,7 @@ impl Needs {
         let threads = entry_point.workgroup_size.iter().product();
         let mut needs = Self { threads, workgroup_bytes: 0, buffers: UNDECLARED_BUFFERS };
         for (handle, variable) in module.global_variables.iter() {
-            if variable.binding.is_some() {
+            if variable.binding.is_some() || variable.space == AddressSpace::Immediate {
                 needs.buffers += 1;
             }
             let is_used = !info.get_entry_point(0)[handle].is_empty();

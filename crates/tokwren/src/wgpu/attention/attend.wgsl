@@ -150,15 +150,12 @@ fn write_rows(part: u32, chunk: Chunk, heads: Heads) {
 }
 
 fn run(workgroup: u32) {
-  let part = workgroup / args.groups;
-  let chunk = chunk_of(part);
-  if chunk.count == 0u { return; }
-  let group = workgroup % args.groups;
-  write_span(part, chunk, group);
-  let sequence = sequence_of(chunk.token);
-  if is_tiled(sequence) { return; }
+  let share = take_share(workgroup);
+  if !share.exists { return; }
+  let chunk = share.chunk;
+  let sequence = share.sequence;
 
-  let heads = heads_of(group);
+  let heads = heads_of(share.group);
   let own_first = VALUES * own_lane();
   let dimensions = Dimensions(min(own_first, KEY_DIM - VALUES), min(own_first, DIM - VALUES));
   let seen = seen_by(sequence, chunk.token);
@@ -175,5 +172,5 @@ fn run(workgroup: u32) {
   faulty |= attend(&rows, reader, keys, anchor);
 
   share_rows(rows, faulty);
-  write_rows(part, chunk, heads);
+  write_rows(share.part, chunk, heads);
 }

@@ -67,6 +67,27 @@ fn write_span(part: u32, chunk: Chunk, group: u32) {
   }
 }
 
+// What a workgroup takes: one group of a token's heads, over one chunk.
+struct Share {
+  // False if no token needs the part, or the kernels of tiles take its sequence.
+  exists: bool,
+  part: u32,
+  chunk: Chunk,
+  group: u32,
+  sequence: Sequence,
+}
+
+// Also writes the token's span. The whole workgroup calls this.
+fn take_share(workgroup: u32) -> Share {
+  let part = workgroup / args.groups;
+  let chunk = chunk_of(part);
+  if chunk.count == 0u { return Share(); }
+  let group = workgroup % args.groups;
+  write_span(part, chunk, group);
+  let sequence = sequence_of(chunk.token);
+  return Share(!is_tiled(sequence), part, chunk, group, sequence);
+}
+
 // A quad of a head's dimensions. A token's only chunk writes the result itself.
 fn write_part(part: u32, chunk: Chunk, head: u32, dimension: u32, partial: Partial) {
   if chunk.count == 1u {

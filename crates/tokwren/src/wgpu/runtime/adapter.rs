@@ -35,7 +35,8 @@ fn fastest() -> Result<Adapter> {
 
 /// A device with all of the adapter's limits.
 fn open(adapter: &Adapter) -> Result<Gpu> {
-    let wanted = Features::SUBGROUP | matrices::wanted_features(adapter, &Overrides::read(OVERRIDES)?);
+    let wanted =
+        Features::SUBGROUP | Features::IMMEDIATES | matrices::wanted_features(adapter, &Overrides::read(OVERRIDES)?);
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,
         // SAFETY: the one experiment is cooperative matrices. They are used only in a form that the adapter lists,

@@ -1,8 +1,7 @@
 //! Finds where a kernel's tensors lie, and tells its shader.
 
-use bytemuck::{Pod, Zeroable};
-
 use super::{
+    args::Layout,
     device::Device,
     kernel::Kernel,
     memory::Buffers,
@@ -29,22 +28,11 @@ impl Binding {
     }
 }
 
-/// Where a tensor lies in its binding. It is the `Layout` of `common.wgsl`.
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Layout {
-    strides: [u32; 4],
-    offset: u32,
-    last_word: u32,
-    /// WGSL aligns the struct as it does its `vec4u`.
-    padding: [u32; 2],
-}
-
 pub struct BoundTensor {
     pub form: Form,
     /// None if the tensor is absent or empty.
     binding: Option<Binding>,
-    layout: Layout,
+    pub layout: Layout,
 }
 
 pub fn bind_tensors(device: &Device, buffers: &Buffers, kernel: &Kernel) -> Result<Vec<BoundTensor>> {
@@ -74,7 +62,6 @@ fn bind(device: &Device, buffers: &Buffers, kernel: &Kernel, tensor: &Tensor) ->
         strides: std::array::from_fn(|axis| view.strides[axis] as u32),
         offset: (skipped / view.dtype.size()) as u32,
         last_word: (bytes / WORD - 1) as u32,
-        ..Layout::default()
     };
     let binding = Binding { buffer: place.buffer, offset: place.offset - skipped, bytes };
     Ok(BoundTensor { form, binding: Some(binding), layout })
@@ -104,16 +91,4 @@ pub fn storage_bindings(tensors: &[BoundTensor]) -> Vec<Binding> {
         }
     }
     bindings
-}
-
-/// The contents of `args`: each tensor's layout, and then the arguments.
-pub fn args_bytes(kernel: &Kernel, tensors: &[BoundTensor]) -> Vec<u8> {
-    let mut bytes = Vec::new();
-    for tensor in tensors {
-        bytes.extend_from_slice(bytemuck::bytes_of(&tensor.layout));
-    }
-    for (_, argument) in &kernel.args {
-        bytes.extend_from_slice(&argument.bits.to_le_bytes());
-    }
-    bytes
 }

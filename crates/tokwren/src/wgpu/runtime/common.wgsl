@@ -30,11 +30,12 @@
 #include runtime/floats
 #include runtime/words
 
-@group(0) @binding(0) var<uniform> args: Args;
+var<private> args: Args;
 var<private> thread: u32;
 
 // The entry point calls this. It is in with_subgroups.wgsl or without_subgroups.wgsl.
 fn start(place: vec3u, index: u32) {
+  args = given_args();
   thread = index;
   let workgroup = place.y * args.grid_width + args.first_column + place.x;
   if workgroup < args.workgroups { run(workgroup); }

@@ -39,6 +39,8 @@ pub struct Device {
     pub binding_bytes: usize,
     /// What the offset of any binding is a multiple of.
     pub alignment: usize,
+    /// Zero on a device without immediates.
+    most_immediate_bytes: usize,
     overrides: Overrides,
 }
 
@@ -48,6 +50,7 @@ impl Device {
         let limits = device.limits();
         let overrides = Overrides::read(OVERRIDES)?;
         let alignment = limits.min_storage_buffer_offset_alignment.max(limits.min_uniform_buffer_offset_alignment);
+        let has_immediates = device.features().contains(wgpu::Features::IMMEDIATES);
         Ok(Self {
             subgroup: subgroup(device, &overrides),
             matrices: Matrices::query(device, &overrides),
@@ -57,6 +60,7 @@ impl Device {
             buffer_bytes: limits.max_buffer_size as usize,
             binding_bytes: MOST_BINDING_BYTES.min(limits.max_storage_buffer_binding_size as usize),
             alignment: WIDEST.max(alignment as usize),
+            most_immediate_bytes: if has_immediates { limits.max_immediate_size as usize } else { 0 },
             overrides,
         })
     }
@@ -69,6 +73,11 @@ impl Device {
     /// How many workgroups it takes to fill the GPU.
     pub fn workgroups(&self) -> usize {
         self.tuned("workgroups", FILLING_WORKGROUPS).max(1)
+    }
+
+    /// The most bytes of arguments that travel with a dispatch. The override `immediates` lowers it.
+    pub fn immediate_bytes(&self) -> usize {
+        self.tuned("immediates", usize::MAX).min(self.most_immediate_bytes)
     }
 
     /// The most bytes that are sure to fit in one binding, which may reach past them at both ends.

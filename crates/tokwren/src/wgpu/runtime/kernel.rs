@@ -59,7 +59,7 @@ impl From<f32> for Argument {
     }
 }
 
-/// A uniform buffer cannot hold a bool, so it is 0 or 1.
+/// Arguments are words, so it is 0 or 1.
 impl From<bool> for Argument {
     fn from(flag: bool) -> Self {
         Self::from(usize::from(flag))

@@ -1,6 +1,7 @@
 //! What every op stands on. A launcher describes a [`Kernel`], and [`Runtime::launch`] takes it through these steps:
 //!
 //! 1. `binding` finds where each of its tensors lies in `memory`, once `aliasing` has found its outputs exclusive.
+//!    `args` packs that with the kernel's arguments.
 //! 2. `variant` is all that its shader depends on. If that is new, `shader` puts the text together for `pipeline`.
 //! 3. `step` gives the kernels of an op, or of a whole recording, their bind groups.
 //! 4. `queue` submits as many of them at a time as `pace` allows, and `tally` counts what the device finishes.
@@ -8,6 +9,7 @@
 mod accessors;
 mod adapter;
 mod aliasing;
+mod args;
 mod binding;
 mod copy;
 mod device;
@@ -49,7 +51,8 @@ pub use self::{
     tensor::Access,
 };
 use self::{
-    grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch, variant::Variant,
+    args::Args, grid::Grid, landing::Staging, memory::Buffers, pipeline::Pipelines, queue::Queue, step::Launch,
+    variant::Variant,
 };
 use crate::{Error, Result, download::Landing, lock::lock, recorder::Recorder};
 
@@ -155,10 +158,12 @@ impl Runtime {
         let grid = Grid::fold(&self.device, &kernel)?;
         let kernel = shader::with_entry_point(kernel, &self.device, grid);
         let tensors = binding::bind_tensors(&self.device, &self.buffers, &kernel)?;
-        let pipeline = self.pipelines.get(self.gpu(), Variant::of(&kernel, &tensors))?;
+        let variant = Variant::of(&kernel, &tensors, self.device.immediate_bytes());
+        let args = Args::new(&variant, &kernel, &tensors);
+        let pipeline = self.pipelines.get(self.gpu(), variant)?;
         let mut storage = binding::storage_bindings(&tensors);
         storage.push(self.queue.tally.baton.clone());
-        Ok(Launch { pipeline, args: binding::args_bytes(&kernel, &tensors), storage, grid, depth: kernel.depth })
+        Ok(Launch { pipeline, args, storage, grid, depth: kernel.depth })
     }
 }
 

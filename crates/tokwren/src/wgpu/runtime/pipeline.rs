@@ -4,7 +4,12 @@ use std::{collections::HashMap, sync::Mutex};
 
 use wgpu::BufferBindingType;
 
-use super::{gpu::Gpu, shader, variant::Variant};
+use super::{
+    args::{BUFFER_BINDING, Split},
+    gpu::Gpu,
+    shader,
+    variant::{FIRST_TENSOR_BINDING, Variant},
+};
 use crate::{Error, Result, lock::lock};
 
 #[derive(Clone)]
@@ -34,19 +39,20 @@ impl Pipelines {
     }
 }
 
-/// The bindings are `args`, those of each tensor, and the tally's baton.
+/// The bindings are any buffer of `args`, those of each tensor, and the tally's baton.
 fn bind_group_layout(device: &wgpu::Device, variant: &Variant) -> wgpu::BindGroupLayout {
-    let mut types = vec![BufferBindingType::Uniform];
+    let mut types = Vec::new();
     for tensor in &variant.tensors {
         let storage = BufferBindingType::Storage { read_only: !tensor.writable };
         types.extend(std::iter::repeat_n(storage, tensor.bindings()));
     }
     types.push(BufferBindingType::Storage { read_only: false });
+    let buffer_of_args = (Split::of(variant).buffered > 0).then_some((BUFFER_BINDING, BufferBindingType::Uniform));
 
     let mut entries = Vec::new();
-    for (binding, ty) in types.into_iter().enumerate() {
+    for (binding, ty) in buffer_of_args.into_iter().chain((FIRST_TENSOR_BINDING..).zip(types)) {
         entries.push(wgpu::BindGroupLayoutEntry {
-            binding: binding as u32,
+            binding,
             visibility: wgpu::ShaderStages::COMPUTE,
             ty: wgpu::BindingType::Buffer { ty, has_dynamic_offset: false, min_binding_size: None },
             count: None,
@@ -67,7 +73,8 @@ fn compile(
     // are bounded by their arguments, and they divide by no zero.
     let module = unsafe { device.create_shader_module_trusted(descriptor, wgpu::ShaderRuntimeChecks::unchecked()) };
 
-    let layouts = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(layout)], ..Default::default() };
+    let immediate_size = Split::of(variant).immediate_bytes() as u32;
+    let layouts = wgpu::PipelineLayoutDescriptor { bind_group_layouts: &[Some(layout)], immediate_size, label };
     device.create_compute_pipeline(&wgpu::ComputePipelineDescriptor {
         label,
         layout: Some(&device.create_pipeline_layout(&layouts)),

@@ -85,7 +85,7 @@ mod tests {
     #[test]
     fn a_name_that_no_file_lists_is_refused() {
         let kernel = Kernel::new("kernel", 1, 1).constant("LANES", 8).arg("low", 0.0).arg("high", 1.0);
-        let variant = Variant::of(&kernel, &[]);
+        let variant = Variant::of(&kernel, &[], 0);
         let constants = "//   LANES  the threads of a team, up to args.high\n";
         assert_eq!(check_listed(&variant, &format!("{constants}//   args.low, args.high  the limits")), Ok(()));
         let error = check_listed(&variant, &format!("{constants}//   args.low  the limit")).unwrap_err();

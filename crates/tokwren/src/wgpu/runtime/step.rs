@@ -1,10 +1,11 @@
 //! Dispatches that run in order: those of an op, or of a recorded step. They are one submission if they fit in one.
 
-use std::slice;
+use std::{borrow::Cow, slice};
 
 use wgpu::{BindGroupEntry, BufferUsages};
 
 use super::{
+    args::{Args, BUFFER_BINDING},
     binding::Binding,
     device::Device,
     gpu::Gpu,
@@ -12,7 +13,7 @@ use super::{
     pace::{Load, Part, Position},
     pipeline::Pipeline,
     queue::Queue,
-    sizes::WORD,
+    variant::FIRST_TENSOR_BINDING,
 };
 use crate::Result;
 
@@ -20,9 +21,9 @@ use crate::Result;
 #[derive(Clone)]
 pub struct Launch {
     pub pipeline: Pipeline,
-    /// The contents of the uniform buffer `args`, whose last word is `first_column`.
-    pub args: Vec<u8>,
-    /// The bindings that follow `args`.
+    /// The last is `first_column`.
+    pub args: Args,
+    /// The bindings of its tensors, and the baton.
     pub storage: Vec<Binding>,
     pub grid: Grid,
     /// [`Kernel::depth`](super::Kernel::depth).
@@ -37,8 +38,7 @@ impl Launch {
     /// The same, for a dispatch that leaves out the columns of the grid before this one.
     fn starting_at(&self, column: usize) -> Self {
         let mut launch = self.clone();
-        launch.args.truncate(self.args.len() - WORD);
-        launch.args.extend((column as u32).to_le_bytes());
+        launch.args.set_last(column as u32);
         launch
     }
 }
@@ -83,17 +83,19 @@ impl Step {
     }
 
     fn encode(&self, queue: &Queue, device: &Device, parts: &[Part]) -> Result<wgpu::CommandBuffer> {
-        let mut bind_groups = Vec::new();
+        let mut dispatches = Vec::new();
         for part in parts {
-            bind_groups.push(self.bind_group(queue, device, part)?);
+            dispatches.push(self.dispatch(queue, device, part)?);
         }
         queue.gpu.checked(|| {
             let mut encoder = queue.gpu.device.create_command_encoder(&Default::default());
             let mut pass = encoder.begin_compute_pass(&Default::default());
-            for (part, bind_group) in parts.iter().zip(&bind_groups) {
-                let launch = &self.launches[part.dispatch];
+            for (part, (launch, bind_group)) in parts.iter().zip(&dispatches) {
                 pass.set_pipeline(&launch.pipeline.compiled);
                 pass.set_bind_group(0, bind_group, &[]);
+                if !launch.args.immediate().is_empty() {
+                    pass.set_immediates(0, launch.args.immediate());
+                }
                 pass.dispatch_workgroups(part.columns.len() as u32, launch.grid.height as u32, 1);
             }
             queue.tally.end(pass);
@@ -101,42 +103,48 @@ impl Step {
         })
     }
 
-    fn bind_group(&self, queue: &Queue, device: &Device, part: &Part) -> Result<wgpu::BindGroup> {
+    fn dispatch(&self, queue: &Queue, device: &Device, part: &Part) -> Result<(Cow<'_, Launch>, wgpu::BindGroup)> {
+        let whole = &self.launches[part.dispatch];
         if part.columns.start == 0 {
-            return Ok(self.bind_groups[part.dispatch].clone());
+            return Ok((Cow::Borrowed(whole), self.bind_groups[part.dispatch].clone()));
         }
-        let launch = self.launches[part.dispatch].starting_at(part.columns.start);
-        Ok(bind_groups(queue, device, slice::from_ref(&launch))?.remove(0))
+        let launch = whole.starting_at(part.columns.start);
+        let bind_group = bind_groups(queue, device, slice::from_ref(&launch))?.remove(0);
+        Ok((Cow::Owned(launch), bind_group))
     }
 }
 
 fn bind_groups(queue: &Queue, device: &Device, launches: &[Launch]) -> Result<Vec<wgpu::BindGroup>> {
     let all_args = upload_args(queue, device, launches)?;
     let pairs = launches.iter().zip(&all_args);
-    queue.gpu.checked(|| pairs.map(|(launch, args)| bind_group(&queue.gpu, launch, args)).collect())
+    queue.gpu.checked(|| pairs.map(|(launch, args)| bind_group(&queue.gpu, launch, args.as_ref())).collect())
 }
 
-/// Puts the arguments of all launches into one buffer, and gives each its part of that.
-fn upload_args(queue: &Queue, device: &Device, launches: &[Launch]) -> Result<Vec<Binding>> {
-    let room = |launch: &Launch| launch.args.len().next_multiple_of(device.alignment);
+/// Puts the arguments that are not immediates into one buffer, and gives each launch that has any its part of that.
+fn upload_args(queue: &Queue, device: &Device, launches: &[Launch]) -> Result<Vec<Option<Binding>>> {
+    let room = |launch: &Launch| launch.args.buffered().len().next_multiple_of(device.alignment);
     let bytes = launches.iter().map(room).sum();
+    if bytes == 0 {
+        return Ok(vec![None; launches.len()]);
+    }
     let buffer = queue.gpu.buffer(device, bytes, BufferUsages::UNIFORM | BufferUsages::COPY_DST)?;
     let mut contents = Vec::new();
     let mut parts = Vec::new();
     for launch in launches {
         let part = Binding { buffer: buffer.clone(), offset: contents.len(), bytes: room(launch) };
-        contents.extend_from_slice(&launch.args);
+        contents.extend_from_slice(launch.args.buffered());
         contents.resize(part.offset + part.bytes, 0);
-        parts.push(part);
+        parts.push((part.bytes > 0).then_some(part));
     }
     queue.upload(&contents, &buffer, 0)?;
     Ok(parts)
 }
 
-fn bind_group(gpu: &Gpu, launch: &Launch, args: &Binding) -> wgpu::BindGroup {
+fn bind_group(gpu: &Gpu, launch: &Launch, args: Option<&Binding>) -> wgpu::BindGroup {
+    let args = args.map(|args| (BUFFER_BINDING, args));
     let mut entries = Vec::new();
-    for (number, binding) in std::iter::once(args).chain(&launch.storage).enumerate() {
-        entries.push(BindGroupEntry { binding: number as u32, resource: binding.resource() });
+    for (number, binding) in args.into_iter().chain((FIRST_TENSOR_BINDING..).zip(&launch.storage)) {
+        entries.push(BindGroupEntry { binding: number, resource: binding.resource() });
     }
     let descriptor = wgpu::BindGroupDescriptor { label: None, layout: &launch.pipeline.layout, entries: &entries };
     gpu.device.create_bind_group(&descriptor)

@@ -42,6 +42,9 @@ pub struct Form {
     pub dtype: DType,
     pub width: usize,
     pub elements: Elements,
+    pub axes: usize,
+    /// Whether the last axis is contiguous.
+    pub has_unit_stride: bool,
     pub is_output: bool,
     /// True of some inputs too: wgpu lets no dispatch bind one buffer both ways.
     pub writable: bool,
@@ -70,12 +73,15 @@ impl Tensor {
 
     pub fn form(&self) -> Form {
         let is_output = self.access == Access::Write;
+        let axes = self.view.map_or(0, |view| view.shape().len());
         Form {
             name: self.name,
             given: self.view.is_some(),
             dtype: self.view.map_or(DType::F32, |view| view.dtype),
             width: self.width,
             elements: self.elements(),
+            axes,
+            has_unit_stride: self.view.is_some_and(|view| view.strides[..axes].last() == Some(&1)),
             is_output,
             writable: is_output,
         }

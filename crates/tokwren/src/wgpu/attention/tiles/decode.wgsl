@@ -32,15 +32,12 @@ fn is_faulty(sequence: Sequence, chunk: Chunk, keys: Keys) -> bool {
 }
 
 fn run(workgroup: u32) {
-  let part = workgroup / args.groups;
-  let chunk = chunk_of(part);
-  if chunk.count == 0u { return; }
-  let group = workgroup % args.groups;
-  write_span(part, chunk, group);
-  let sequence = sequence_of(chunk.token);
-  if is_tiled(sequence) { return; }
+  let share = take_share(workgroup);
+  if !share.exists { return; }
+  let chunk = share.chunk;
+  let sequence = share.sequence;
 
   let keys = keys_in(chunk, seen_by(sequence, chunk.token));
   let faulty = is_faulty(sequence, chunk, keys);
-  attend_and_write(tile_of(sequence, chunk.token, group), keys, faulty, Destination(part, chunk));
+  attend_and_write(tile_of(sequence, chunk.token, share.group), keys, faulty, Destination(share.part, chunk));
 }

@@ -13,6 +13,9 @@ pub const OCTET: usize = 8;
 /// It serves any decoder.
 pub const USUAL_OPERANDS: &str = "product/decoders/operands";
 
+/// A [`Decoder::fill`].
+pub const USUAL_FILL: usize = 40;
+
 const EXPERT_AXIS: usize = 0;
 const ROW_AXIS: usize = 1;
 

@@ -27,7 +27,7 @@ pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
         constants: vec![("BLOCK", BLOCK.into())],
         inputs: planes::inputs(&PLANES, shape, packed.address)?,
         rows_per_index: OCTET,
-        fill: planes::FILL,
+        fill: planes::fill(shape),
     })
 }
 

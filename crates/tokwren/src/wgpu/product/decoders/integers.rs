@@ -51,7 +51,7 @@ pub fn decoder(coding: Coding, packed: Packed, shape: Shape) -> Result<Decoder> 
         ],
         inputs: planes::inputs(&planes, shape, packed.address)?,
         rows_per_index: OCTET,
-        fill: planes::FILL,
+        fill: planes::fill(shape),
     })
 }
 

@@ -34,7 +34,7 @@ pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
         constants: vec![("HAS_HIGH_SCALES", has_high_scales.into())],
         inputs: planes::inputs(&PLANES, shape, packed.address)?,
         rows_per_index: OCTET,
-        fill: planes::FILL,
+        fill: planes::fill(shape),
     })
 }
 

@@ -1,6 +1,6 @@
 //! Row-major f32, f16 or bf16 weights, which `plain.wgsl` reads where they lie.
 
-use super::decoder::{Decoder, Input, USUAL_OPERANDS};
+use super::decoder::{Decoder, Input, USUAL_FILL, USUAL_OPERANDS};
 use crate::{layout::RawView, wgpu::runtime::VALUES};
 
 pub fn decoder(weights: RawView) -> Decoder {
@@ -10,6 +10,6 @@ pub fn decoder(weights: RawView) -> Decoder {
         constants: Vec::new(),
         inputs: vec![Input { name: "weights", view: weights, width: VALUES }],
         rows_per_index: 1,
-        fill: 40,
+        fill: USUAL_FILL,
     }
 }

@@ -9,7 +9,7 @@
 
 use rayon::prelude::*;
 
-use super::decoder::{Input, OCTET};
+use super::decoder::{Input, OCTET, USUAL_FILL};
 use crate::{
     DType, Result,
     formats::Shape,
@@ -17,8 +17,10 @@ use crate::{
     wgpu::runtime::{STAGED_BYTES, VECTOR_BYTES, WORD, pieces},
 };
 
-/// A [`Decoder`](super::Decoder)'s `fill`. It is more than for plain weights, since a thread has fewer bytes in flight.
-pub const FILL: usize = 80;
+/// A [`Decoder`](super::Decoder)'s `fill`. A token's experts are faster with twice the threads of a dense matrix.
+pub fn fill(shape: Shape) -> usize {
+    if shape.experts > 1 { 2 * USUAL_FILL } else { USUAL_FILL }
+}
 
 #[derive(Clone, Copy)]
 pub struct Plane {
