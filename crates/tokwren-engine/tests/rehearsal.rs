@@ -1,4 +1,4 @@
-//! Loading on CUDA asks for every kernel that a step will launch. This needs NVRTC, but no GPU, and compiles nothing.
+//! Loading on CUDA asks for every kernel that a step will launch. This needs NVRTC, but no GPU, and compiles none.
 
 #[allow(unused_macros, unused_imports, reason = "these tests run on one back end")]
 mod support;

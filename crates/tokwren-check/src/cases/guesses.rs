@@ -82,6 +82,12 @@ fn of_attention<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> R
     after_an_arg_max(backend, rng, name, problems)
 }
 
+/// So many query heads that several warps share each tile of keys, and that their splits take a launch to merge.
+fn of_many_heads<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {
+    let problems = with_random_indices(rng, name, Shape { q_heads: 256, kv_heads: 8, dim: 200, ..Shape::decode(&[]) });
+    after_an_arg_max(backend, rng, name, problems)
+}
+
 fn of_latent_attention<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {
     const LATENT: usize = 16;
     let wholes = with_random_indices(rng, name, Shape { q_heads: 4, kv_heads: 1, dim: 24, ..Shape::decode(&[]) });
@@ -114,6 +120,7 @@ fn slot_of_a_state<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str, i
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
     for name in ["lengths", "page_table"] {
         suite.custom(format!("replay/{name}-from-the-op-before"), move |backend, rng| of_attention(backend, rng, name));
+        suite.custom(format!("guesses/{name}-of-many-heads"), move |backend, rng| of_many_heads(backend, rng, name));
         suite.custom(format!("latent_attention/{name}-from-the-op-before"), move |backend, rng| {
             of_latent_attention(backend, rng, name)
         });

@@ -183,6 +183,13 @@ fn uneven_sizes(rng: &mut Rng) -> Product {
     Product { out: DType::F32, ..Product::new(x, weights) }
 }
 
+/// Rows of inputs too long for a GPU's block to hold while it norms them.
+fn long_normed_rows(rng: &mut Rng) -> Product {
+    let shape = DenseShape { tokens: 20, rows: 24, columns: 20_008 };
+    let problem = Product { round_to: DType::BF16, ..Product::dense(rng, shape, DType::F32, 1.0, WeightFormat::BF16) };
+    problem.with("gain", Array::normal(rng, DType::F32, &[shape.columns], 1.0))
+}
+
 /// A case whose inputs and weights are both in `dtype`.
 fn add_dense<'a, B: Backend>(suite: &'a mut Suite<B>, name: &str, shape: DenseShape, dtype: DType) -> &'a mut Case<B> {
     let format = WeightFormat::Plain(dtype);
@@ -202,6 +209,7 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         suite.case(format!("product/nan-token-among-{tokens}-{format}"), move |rng| nan_token(rng, tokens, format));
     }
     suite.case("product/uneven-sizes", uneven_sizes);
+    suite.case("product/long-normed-rows", long_normed_rows);
     suite.case("product/nan-token-among-70-rounded", |rng| Product {
         round_to: DType::BF16,
         ..nan_token(rng, 70, WeightFormat::BF16)

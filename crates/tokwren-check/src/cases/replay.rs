@@ -82,14 +82,17 @@ fn changing_lengths_of_states<B: Backend>(backend: &B, rng: &mut Rng) -> Result<
 
 /// A download holds what its view held when it was started.
 fn downloads_keep_their_moment<B: Backend>(backend: &B, _: &mut Rng) -> Result<()> {
-    let earlier = [1i32, 2];
-    let mut ids = Buffer::from_slice(backend, &earlier, &[earlier.len()])?;
-    let mut download = Download::new(backend, size_of_val(&earlier))?;
-    download.start(ids.view())?;
-    backend.write(&[3i32, 4], ids.view_mut())?;
-    let mut read = [0i32; 2];
-    download.wait(&mut read)?;
-    ensure!(read == earlier, "the download holds {read:?}");
+    const LONGEST: usize = 5000;
+    let mut download = Download::new(backend, LONGEST * size_of::<i32>())?;
+    for length in [2, 333, LONGEST] {
+        let earlier = Vec::from_iter((0..length).map(|index| (index * length) as i32));
+        let mut ids = Buffer::from_slice(backend, &earlier, &[length])?;
+        download.start(ids.view())?;
+        backend.write(&vec![-1i32; length], ids.view_mut())?;
+        let mut read = vec![0i32; length];
+        download.wait(&mut read)?;
+        ensure!(read == earlier, "the download of {length} values holds others");
+    }
     ensure!(download.wait(&mut [0i32; 3]).is_err(), "a slice of the wrong size was accepted");
     Ok(())
 }

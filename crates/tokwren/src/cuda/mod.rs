@@ -166,8 +166,7 @@ impl Kernels for Cuda {
     }
 
     fn landing(&self, bytes: usize) -> Result<Option<Box<dyn Landing>>> {
-        let Some(stream) = self.runtime.stream() else { return Ok(None) };
-        Ok(Some(Box::new(runtime::Pinned::for_downloads(stream, bytes)?)))
+        self.runtime.landing(bytes)
     }
 
     unsafe fn fill_zeros(&self, address: usize, bytes: usize) -> Result<()> {

@@ -94,14 +94,15 @@ fn rubbish_indices_stay_in_bounds<B: Backend>(backend: &B, rng: &mut Rng, v_dim:
 }
 
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
-    for (path, queries) in [("decode", 1), ("prefill", 70)] {
+    // With such large heads, the drafts' keys are too many for a GPU to read more than once.
+    let drafts = Shape { dim: 256, ..shape_with(8) };
+    for (path, shape) in [("decode", shape_with(1)), ("drafts", drafts), ("prefill", shape_with(70))] {
         for fault in FAULTS {
-            suite.case(format!("attention/{}-in-{path}", fault.name), move |rng| {
-                with_fault(rng, &shape_with(queries), fault)
-            });
+            let shape = shape.clone();
+            suite.case(format!("attention/{}-in-{path}", fault.name), move |rng| with_fault(rng, &shape, fault));
         }
         suite.case(format!("attention/{}-in-{path}", FREED_PAGE.name), move |rng| {
-            Attention { window: Some(WINDOW), ..with_fault(rng, &shape_with(queries), FREED_PAGE) }.poisoned()
+            Attention { window: Some(WINDOW), ..with_fault(rng, &shape, FREED_PAGE) }.poisoned()
         });
     }
     for (group, v_dim) in [("attention", None), ("attention/wide", Some(32))] {

@@ -1,5 +1,6 @@
 //! Attention, and latent attention.
 
+mod drafts;
 mod faults;
 mod latent;
 mod lone;
@@ -19,5 +20,6 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     ranges::add(suite);
     options::add(suite);
     lone::add(suite);
+    drafts::add(suite);
     latent::add(suite);
 }

@@ -147,7 +147,7 @@ pub fn shortened(mut shape: Shape) -> Shape {
     shape
 }
 
-fn with_random_options(rng: &mut Rng, shape: &Shape) -> Attention {
+pub fn with_random_options(rng: &mut Rng, shape: &Shape) -> Attention {
     let mut problem = Attention::new(rng, shape);
     if shape.cache != shape.dtype {
         for name in ["k_scale", "v_scale"] {

@@ -9,8 +9,9 @@ use crate::{
     suite::Suite,
 };
 
+/// It is beside another sequence, since a GPU may decode a lone prompt that is so short.
 fn prompt(rng: &mut Rng) -> Attention {
-    let shape = Shape::new(&[Sequence { length: 330, queries: 130 }]);
+    let shape = Shape::new(&[Sequence { length: 330, queries: 130 }, Sequence { length: 5, queries: 1 }]);
     Attention { lse: true, ..Attention::new(rng, &shape) }
 }
 

@@ -103,5 +103,11 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
     add_caches(suite);
     let ragged_lengths: Vec<usize> = (1..=300).map(|number| 6000 / number).collect();
     add_shape(suite, "many-ragged-sequences", Shape::decode(&ragged_lengths));
+    // So many units that a GPU takes the heads in bands, of which the first is larger.
+    suite.case("attention/many-units-in-bands", |rng| {
+        let prompt = Shape::new(&[Sequence { length: 1200, queries: 1200 }]);
+        let shape = Shape { q_heads: 8 * 19, kv_heads: 19, dim: 8, ..prompt };
+        Attention { window: Some(5), ..Attention::new(rng, &shape) }
+    });
     add_shape(suite, "no-tokens", Shape::new(&[Sequence { length: 5, queries: 0 }])).launches_no_kernel();
 }

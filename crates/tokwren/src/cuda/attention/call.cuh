@@ -18,6 +18,9 @@ constexpr bool SOFT_CAP = launcher::SOFT_CAP;          // scores have one
 constexpr bool ALIBI = launcher::ALIBI;                // there are slopes
 constexpr bool GATED = launcher::GATED;                // there are gates
 
+// The columns that one product of the tensor cores gives.
+constexpr int OCTET = 8;
+
 // Scratch for the units that span blocks.
 struct Merging {
   float* partials;  // for the decode kernel, two for each block

@@ -35,15 +35,25 @@ impl Division {
 
 /// The most queries for which a sequence is better decoded. For batch invariance, it depends on the head ratio alone.
 fn few_queries(device: &Device, plan: &AttentionPlan, has_hopper: bool) -> usize {
-    const MOST_ROWS: usize = 64;
-    const MOST_QUERIES: usize = 16;
-    let in_one_unit = (decode::MANY_ROWS / plan.ratio).max(1);
-    let in_several_units = (MOST_ROWS / plan.ratio).clamp(1, MOST_QUERIES);
-    if has_hopper && !plan.options.batch_invariant && rereading_is_dear(device, plan) {
-        in_one_unit
-    } else {
-        in_several_units
+    const REREADING_ROWS: usize = 64;
+    const REREADING_QUERIES: usize = 16;
+    let in_several_units = (REREADING_ROWS / plan.ratio).clamp(1, REREADING_QUERIES);
+    let all_queries = plan.max_queries.max(in_several_units);
+    if plan.options.batch_invariant {
+        return in_several_units;
     }
+    if plan.max_queries * plan.ratio <= decode::MOST_ROWS {
+        return all_queries;
+    }
+    if !has_hopper {
+        return in_several_units;
+    }
+    if rereading_is_dear(device, plan) {
+        return (decode::MANY_ROWS / plan.ratio).max(1);
+    }
+    // Hopper's kernel takes long to start, so even a short prompt is better decoded, if the shapes tell its cost.
+    let is_plain = plan.options.query_offsets.is_none() && plan.options.query_positions.is_none();
+    if is_plain { all_queries } else { in_several_units }
 }
 
 /// Each of a decoded sequence's units reads its keys. Does that cost more than the launches that would read them once?
@@ -51,7 +61,10 @@ fn rereading_is_dear(device: &Device, plan: &AttentionPlan) -> bool {
     const LAUNCHES_KIB_PER_SM: usize = 256;
     /// A ragged batch has a page table for the longest sequence that could come.
     const TYPICAL_RAGGED_KEYS: usize = 2048;
+    /// Starting a unit takes about as long as reading so many.
+    const LEAST_KEYS: usize = 128;
     let mut shape = Shape::of(plan, plan.max_queries);
+    shape.keys = shape.keys.max(LEAST_KEYS);
     if plan.options.query_offsets.is_some() {
         shape.keys = shape.keys.min(TYPICAL_RAGGED_KEYS);
     }

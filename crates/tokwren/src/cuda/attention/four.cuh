@@ -39,6 +39,16 @@ struct Four {
     }
   }
 
+  // Merges with the lane whose number differs in one bit. The whole warp calls this.
+  INLINE void merge_across(int bit) {
+    auto theirs = [&](float own) { return __shfl_xor_sync(ALL_LANES, own, bit); };
+    Four other{{theirs(values.x), theirs(values.y), theirs(values.z), theirs(values.w)}, theirs(max), theirs(sum)};
+    Four merged{.max = fmaxf(max, other.max)};
+    merged.add(*this);
+    merged.add(other);
+    *this = merged;
+  }
+
   INLINE void write(const Args& args, const Destination& destination, int dimension) const {
     float factor = destination.factor(args, max, sum, dimension == 0);
     float four[] = {values.x, values.y, values.z, values.w};
@@ -57,10 +67,11 @@ struct Four {
   }
 };
 
+constexpr int ROW_FOURS = DIM / 4;
+
 // Calls use(row, dimension) for every fourth dimension of each row. The block's THREADS share the calls.
 template <int THREADS, class Use>
 INLINE void for_each_four(int rows, Use use) {
-  constexpr int ROW_FOURS = DIM / 4;
   ROLLED for (u32 i = threadIdx.x; i < rows * ROW_FOURS; i += THREADS) use(i / ROW_FOURS, i % ROW_FOURS * 4);
 }
 

@@ -1,7 +1,6 @@
 // Rotation, and the places of a KV cache, for the kernels that write one.
 #pragma once
 #include "primitives/common.cuh"
-#include "primitives/prefetch.cuh"
 
 using Cache = launcher::Cache;
 using CacheSlot = launcher::CacheSlot;          // i32 or u64

@@ -66,7 +66,7 @@ pub unsafe fn run(runtime: &Runtime, plan: &AttentionPlan, mut scratch: Scratch)
     }
     if division.decodes {
         // SAFETY: as above.
-        unsafe { runtime.launch(decode.launch(device, plan), &args)? };
+        unsafe { decode.run(runtime, plan, &args)? };
     }
     Ok(())
 }

@@ -7,7 +7,6 @@
 constexpr int STEP_DIMS = MMA_BYTES / sizeof(Q);
 constexpr int QUERY_STEPS = PADDED_DIM / STEP_DIMS;
 // One product gives the scores of an octet of keys, or the sums of a block of the values' dimensions.
-constexpr int OCTET = 8;
 constexpr int TILE_OCTETS = TILE_KEYS / OCTET;
 constexpr int VALUE_BLOCKS = PADDED_DIM / 8;
 // A span is what one load of matrices takes of each key.

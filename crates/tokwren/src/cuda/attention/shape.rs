@@ -70,7 +70,7 @@ impl Shape {
         let mut all = Vec::new();
         for dim in (8..=LARGEST_HEAD).step_by(8) {
             for cache in [DType::F32, DType::F16, DType::E4M3] {
-                for (sequences, rows) in [(0, 1), (1, 1), (3, 64), (40, 16), (5000, 4)] {
+                for (sequences, rows) in [(0, 1), (1, 1), (3, 64), (40, 16), (5000, 4), (5000, 32)] {
                     all.push(Self { dim, cache, sequences, kv_heads: 8, rows, keys: 4096, batch_invariant: false });
                 }
             }

@@ -1,6 +1,5 @@
 // The norm after the delta rule. A warp takes one head of one token, and its lanes take the dimensions in turn.
 #include "primitives/common.cuh"
-#include "primitives/prefetch.cuh"
 
 using Gain = launcher::Gain;
 using Gate = launcher::Gate;

@@ -2,7 +2,6 @@
 // slots are checked here, so that no value of them leads out of bounds.
 #pragma once
 #include "primitives/common.cuh"
-#include "primitives/prefetch.cuh"
 
 constexpr int NO_SLOT = -1;
 

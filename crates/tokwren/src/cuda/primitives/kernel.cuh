@@ -15,8 +15,8 @@ INLINE void await_inputs() {
 #endif
 }
 
-// Lets the next kernel start even before this one's wait. Only for an op's last kernel, after another of the same op:
-// the next op reads nothing early but weights, and those were complete when that other one had waited.
+// Lets the next kernel start even before this one's wait. Only if that reads nothing early but weights and guesses, as
+// the first kernel of any op does.
 INLINE void release_successor() {
 #if __CUDA_ARCH__ >= 900
   asm volatile("griddepcontrol.launch_dependents;");
@@ -29,15 +29,4 @@ INLINE u32 count_arrival(u32* counter, u32 last) {
   u32 earlier;
   asm volatile("atom.acq_rel.gpu.global.inc.u32 %0, [%1], %2;" : "=r"(earlier) : "l"(counter), "r"(last) : "memory");
   return earlier;
-}
-
-// Memory moves in sectors, of which a line has four.
-constexpr int SECTOR_BYTES = 32;
-constexpr int LINE_SECTORS = 4;
-
-// Starts a run of bytes on its way to L2. Both ends are multiples of 16.
-INLINE void prefetch_to_l2(const void* from, int bytes) {
-#if __CUDA_ARCH__ >= 900
-  if (bytes > 0) asm volatile("cp.async.bulk.prefetch.L2.global [%0], %1;" ::"l"(from), "r"(bytes));
-#endif
 }

@@ -22,16 +22,6 @@ INLINE bool elected() {
   return chosen;
 }
 
-// A barrier over some of a block's warps, `threads` in all. Number 0 is __syncthreads().
-struct Meeting {
-  int number;
-  int threads;
-
-  INLINE void attend() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
-  // Counts this warp in, without waiting.
-  INLINE void pass() const { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
-};
-
 // It lies in shared memory. A phase ends when all its arrivals have come, and all the bytes that it expects.
 struct Barrier {
   u64 state;

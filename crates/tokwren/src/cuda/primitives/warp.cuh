@@ -1,4 +1,4 @@
-// A thread's place in its warp, and reductions. A whole warp must call those.
+// A thread's place in its warp, and reductions and meetings. A whole warp must call those.
 #pragma once
 #include "primitives/types.cuh"
 
@@ -63,3 +63,13 @@ INLINE float block_sum(float x) {
   __syncthreads();
   return warp_sum(lane() < BLOCK_WARPS ? of_warp[lane()] : 0);
 }
+
+// A barrier over some of a block's warps, `threads` in all. Number 0 is __syncthreads().
+struct Meeting {
+  int number;
+  int threads;
+
+  INLINE void attend() const { asm volatile("bar.sync %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+  // Counts this warp in, without waiting.
+  INLINE void pass() const { asm volatile("bar.arrive %0, %1;" ::"r"(number), "r"(threads) : "memory"); }
+};

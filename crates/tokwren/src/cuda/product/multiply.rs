@@ -4,7 +4,7 @@ use super::{
     call::{self, Args, Extra},
     hopper::Call,
     operands::Operands,
-    prepare,
+    prepare::{self, Wanted},
     regime::Regime,
     routing::{self, Routed, Slots, Source},
     stream::Stream,
@@ -39,7 +39,7 @@ pub unsafe fn run_routed(
         routed.sorted_inputs = routed.sorted_outputs;
         routed.sorted_outputs = plans.get(index + 1).is_some_and(|next| regime.takes_sorted(next));
         // SAFETY: the plan is validated, and the groups are those of its slots.
-        unsafe { run(runtime, plan, regime, Extra::Groups(routed), scratch)? };
+        unsafe { run_after(runtime, plans[..index].last(), plan, regime, Extra::Groups(routed), scratch)? };
         routed.settled = true;
     }
     Ok(())
@@ -49,17 +49,33 @@ pub unsafe fn run(
     runtime: &Runtime,
     plan: &ProductPlan,
     regime: Regime,
+    extra: Extra,
+    scratch: &mut Scratch,
+) -> Result<()> {
+    // SAFETY: the plan is validated.
+    unsafe { run_after(runtime, None, plan, regime, extra, scratch) }
+}
+
+/// `before` is the product of the same op that has just been launched.
+unsafe fn run_after(
+    runtime: &Runtime,
+    before: Option<&ProductPlan>,
+    plan: &ProductPlan,
+    regime: Regime,
     mut extra: Extra,
     scratch: &mut Scratch,
 ) -> Result<()> {
     let device = &runtime.device;
     let operands = Operands::of(plan);
     let mut plan = *plan;
-    let unsorted = extra.routed().filter(|routed| regime.sorts_inputs() && !routed.sorted_inputs);
-    let order = unsorted.map(|routed| routed.routes().lists);
-    if order.is_some() || regime.needs_prepared(&plan, operands) {
-        // SAFETY: the plan is validated, and the list is that of its slots.
-        plan.x = unsafe { prepare::run(runtime, &plan, order, scratch)? };
+    let wanted = match extra.routed() {
+        None => Wanted::Dense,
+        Some(routed) if regime.sorts_inputs() && !routed.sorted_inputs => Wanted::Sorted(routed.routes().lists),
+        Some(_) => Wanted::ForExperts,
+    };
+    if matches!(wanted, Wanted::Sorted(_)) || regime.needs_prepared(&plan, operands) {
+        // SAFETY: the plan is validated, and any list is that of its slots.
+        plan.x = unsafe { prepare::run(runtime, &plan, wanted, scratch)? };
         plan.norm = None;
         if let Extra::Groups(routed) = &mut extra {
             routed.settled = true;
@@ -77,9 +93,10 @@ pub unsafe fn run(
         Regime::Narrow(narrow) => narrow.launch(shared, &plan.weights),
         Regime::Strips(strips) => strips.launch(device, shared),
         Regime::Stream { group_size } => {
-            let small =
-                if plan.tokens() == 1 { Stream::for_small_product(device, operands, groups * row_tiles) } else { None };
-            let stream = small.or_else(|| Stream::choose(device, operands, group_size));
+            let first_product = before.map(Operands::of);
+            let beside =
+                if plan.tokens() == 1 { Stream::beside(device, operands, groups, first_product) } else { None };
+            let stream = beside.or_else(|| Stream::choose(device, operands, group_size));
             let stream = stream.expect("the regime's groups were chosen to fit");
             stream.launch(device, shared, &plan.weights, groups * row_tiles)
         }

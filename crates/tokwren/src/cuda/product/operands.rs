@@ -17,7 +17,7 @@ pub const MOST_PARTS: usize = 2;
 /// The activations that a thread loads at once: an `Eight` of `operands.cuh`.
 pub const THREAD_COLUMNS: usize = 8;
 
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Operands {
     pub dtype: DType,
     /// The operands that add up to one activation.

@@ -37,15 +37,19 @@ fn threads_for(columns: usize) -> usize {
     (columns / (2 * THREAD_COLUMNS)).next_power_of_two().clamp(WARP_LANES, MOST_THREADS)
 }
 
-/// Writes the plan's activations to scratch as operands, and returns a view of each row's first part. With an
-/// `order`, each slot gets a row, at its place in that list.
-pub unsafe fn run(
-    runtime: &Runtime,
-    plan: &ProductPlan,
-    order: Option<Lists>,
-    scratch: &mut Scratch,
-) -> Result<RawView> {
+/// What the product that follows wants.
+#[derive(Clone, Copy)]
+pub enum Wanted {
+    Dense,
+    ForExperts,
+    /// A row for each slot, at its place in this list.
+    Sorted(Lists),
+}
+
+/// Writes the plan's activations to scratch as operands, and returns a view of each row's first part.
+pub unsafe fn run(runtime: &Runtime, plan: &ProductPlan, wanted: Wanted, scratch: &mut Scratch) -> Result<RawView> {
     let operands = Operands::of(plan);
+    let order = if let Wanted::Sorted(lists) = wanted { Some(lists) } else { None };
     let inputs_per_token = plan.x.shape()[1];
     let rows_per_token = if order.is_some() { plan.slots() } else { inputs_per_token };
     let columns = plan.weights.columns;
@@ -59,7 +63,12 @@ pub unsafe fn run(
         epsilon: plan.norm.map_or(0.0, |norm| norm.epsilon),
     };
     let threads = threads_for(columns);
-    let constants = constants!(..operands.constants(plan), THREADS: threads, SORTED: order.is_some());
+    let constants = constants! {
+        ..operands.constants(plan),
+        THREADS: threads,
+        SORTED: order.is_some(),
+        DENSE: matches!(wanted, Wanted::Dense),
+    };
     let grid = Grid::new(plan.tokens() * inputs_per_token, threads);
     // SAFETY: the arguments are those of a validated plan, and the scratch holds every part of every row.
     unsafe { runtime.launch(Launch { kernel: &KERNEL, constants, grid }, &args)? };

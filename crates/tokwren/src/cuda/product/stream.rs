@@ -33,12 +33,14 @@ struct Pipeline {
     kib: usize,
     /// The tiles that a warp copies at once.
     stage_tiles: usize,
-    /// That an SM has room for.
+    /// That an SM has the registers for.
     blocks_per_sm: usize,
 }
 
 impl Pipeline {
     const USUAL_WARPS: usize = 16;
+    /// For one token's experts. Every warp routes the token first, and two such blocks have registers on one SM.
+    const ROUTING_WARPS: usize = 12;
 
     fn new(kib: usize, stage_tiles: usize) -> Self {
         Self { warps: Self::USUAL_WARPS, kib, stage_tiles, blocks_per_sm: 1 }
@@ -58,7 +60,9 @@ impl Pipeline {
 
     fn wanted(device: &Device, operands: Operands, group_size: usize) -> Self {
         let wanted = match operands.decoder {
-            // These cost nothing to multiply, so all that is loaded before the inputs are ready is gained.
+            // These cost nothing to multiply, so all that is loaded before the inputs are ready is gained. Fewer warps
+            // read fewer and longer runs, which memory serves faster.
+            Decoder::Plain(dtype) if dtype == operands.dtype => Self { warps: 8, ..Self::new(192, 1) },
             Decoder::Plain(_) | Decoder::Shifted => Self::new(192, 1),
             Decoder::Packed(_) => Self::for_packed(device, operands, group_size),
         };
@@ -77,17 +81,19 @@ impl Pipeline {
         const FEW_TILES: usize = 32;
         const SOME_TILES: usize = 256;
         const MANY_TILES: usize = 640;
-        /// Every warp of a token's expert product routes it first.
-        const ROUTING_WARPS: usize = 12;
         let tiles = operands.row_tiles * (operands.padded_columns / TILE_COLUMNS) / device.sms;
         // A byte a weight takes twice as long to read as to unpack. Experts cannot be read before they are chosen.
         let catches_up = operands.decoder.tile_bytes() >= TILE_ROWS * TILE_COLUMNS && !operands.has_experts;
-        let warps = if operands.has_experts { ROUTING_WARPS } else { Self::USUAL_WARPS };
+        let for_one_slot = |kib| {
+            let usual = Self::new(kib, 1);
+            if operands.has_experts { Self { warps: Self::ROUTING_WARPS, blocks_per_sm: 2, ..usual } } else { usual }
+        };
         match (group_size, tiles) {
             (_, SOME_TILES..) if catches_up => Self::new(210, 4),
-            (_, MANY_TILES..) => Self::new(130, 4),
-            (1, ..FEW_TILES) => Self { warps, ..Self::new(32, 1) },
-            (1, _) => Self { warps, ..Self::new(44, 1) },
+            (1, MANY_TILES..) => Self::new(130, 4),
+            (_, MANY_TILES..) => Self::new(80, 4),
+            (1, ..FEW_TILES) => for_one_slot(32),
+            (1, _) => for_one_slot(44),
             (..=OCTET, _) => Self::new(53, 2),
             _ => Self::new(80, 4),
         }
@@ -104,6 +110,8 @@ pub struct Stream {
     refill_tiles: usize,
     /// Of `Shared`, without the activations.
     fixed_bytes: usize,
+    /// With them.
+    used_bytes: usize,
     shared_bytes: usize,
     blocks_per_sm: usize,
 }
@@ -117,13 +125,21 @@ impl Stream {
         Some(rounded.filter(|rounded| rounded.warps == exact.warps).unwrap_or(exact))
     }
 
-    /// What suits one token better than [`Self::choose`], if the product is small and kernels can overlap.
-    pub fn for_small_product(device: &Device, operands: Operands, row_tiles_in_all: usize) -> Option<Self> {
+    /// What suits one token better than [`Self::choose`], if the product can start beside the kernel before. That may be
+    /// its layer's `first_product`, which has the same `groups`.
+    pub fn beside(device: &Device, operands: Operands, groups: usize, first_product: Option<Operands>) -> Option<Self> {
         if !device.dependent_launch {
             return None;
         }
-        let pipeline = Pipeline::for_small_share(device, operands, row_tiles_in_all)?;
-        Self::fitted(device, operands, 1, pipeline)
+        if let Some(pipeline) = Pipeline::for_small_share(device, operands, groups * operands.row_tiles) {
+            return Self::fitted(device, operands, 1, pipeline, pipeline.blocks_per_sm);
+        }
+        // The first has a block on every SM, and leaves room for one more. So these need not be too large to pile up.
+        let first = Self::choose(device, first_product?, 1)?;
+        let own = Self::choose(device, operands, 1)?;
+        let room = device.shared_beside(first.shared_bytes);
+        let both_fit = first.blocks_per_sm > 1 && own.blocks_per_sm > 1 && own.used_bytes <= room;
+        (both_fit && device.allows("stream.beside")).then_some(Self { shared_bytes: room, ..own })
     }
 
     /// The most warps that have room for a ring each.
@@ -132,7 +148,7 @@ impl Stream {
         for warps in [wanted.warps, 8, 4] {
             for stage_tiles in [wanted.stage_tiles, wanted.stage_tiles.div_ceil(2), 1] {
                 let pipeline = Pipeline { warps, stage_tiles, ..wanted };
-                if let Some(stream) = Self::fitted(device, operands, group_size, pipeline) {
+                if let Some(stream) = Self::fitted(device, operands, group_size, pipeline, 1) {
                     return Some(stream);
                 }
             }
@@ -140,7 +156,14 @@ impl Stream {
         None
     }
 
-    fn fitted(device: &Device, operands: Operands, group_size: usize, wanted: Pipeline) -> Option<Self> {
+    /// It takes so much shared memory that an SM holds at most `most_blocks`.
+    fn fitted(
+        device: &Device,
+        operands: Operands,
+        group_size: usize,
+        wanted: Pipeline,
+        most_blocks: usize,
+    ) -> Option<Self> {
         let warps = wanted.warps;
         let octets = group_size.div_ceil(OCTET);
         let spans = operands.padded_columns.div_ceil(SPAN);
@@ -164,7 +187,8 @@ impl Stream {
             span_batch: (group_size * spans).div_ceil(warps).min(MOST_SPAN_BATCH),
             refill_tiles: device.tuned("stream.refill_kib", REFILL_KIB) * KIB / tile_bytes,
             fixed_bytes,
-            shared_bytes: device.shared_to_fit_only(wanted.blocks_per_sm, fixed_bytes + input_bytes),
+            used_bytes: fixed_bytes + input_bytes,
+            shared_bytes: device.shared_to_fit_only(most_blocks, fixed_bytes + input_bytes),
             blocks_per_sm: wanted.blocks_per_sm,
         })
     }
@@ -190,13 +214,33 @@ impl Stream {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::{DType, Format};
+
+    #[test]
+    fn a_tokens_second_product_fits_beside_its_first_only_once() {
+        let device = Device::typical(90);
+        let decoder = Decoder::Packed(decoders::layout(Format::Mxfp4, 2880));
+        let of_rows = |rows: usize| Operands {
+            dtype: DType::BF16,
+            x_parts: 1,
+            padded_columns: 2880,
+            row_tiles: rows / TILE_ROWS,
+            has_experts: true,
+            decoder,
+        };
+        let first = Stream::choose(&device, of_rows(5760), 1).unwrap();
+        let second = Stream::beside(&device, of_rows(2880), 4, Some(of_rows(5760))).unwrap();
+        assert!(first.shared_bytes > device.shared_for(2));
+        assert_eq!(first.shared_bytes + second.shared_bytes, 2 * device.shared_for(2));
+        assert!(Stream::beside(&device, of_rows(2880), 4, Some(of_rows(60_000))).is_none());
+    }
 
     #[test]
     fn every_configuration_fits_its_device() {
         for device in [80, 90, 120].map(Device::typical) {
             for operands in Operands::of_every_kind() {
                 let for_groups = (1..=LARGEST_GROUP).filter_map(|size| Stream::choose(&device, operands, size));
-                for config in for_groups.chain(Stream::for_small_product(&device, operands, operands.row_tiles)) {
+                for config in for_groups.chain(Stream::beside(&device, operands, 1, Some(operands))) {
                     assert!(config.shared_bytes <= device.shared_bytes, "{operands:?} {config:?}");
                 }
             }

@@ -67,7 +67,7 @@ struct BlockRows {
   // L2 is never stale, so even weights that are still being written can be asked for.
   INLINE void prefetch_first_tiles(const Args& args, int me) const {
     for (int row = me; lane() == 0 && row < count; row += WARPS) {
-      prefetch_to_l2(args.weights.at(0, first + row), min(EARLY_TILES * TILE_COLUMNS, COLUMNS) * sizeof(Operand));
+      prefetch_run(args.weights.at(0, first + row), min(EARLY_TILES * TILE_COLUMNS, COLUMNS) * sizeof(Operand));
     }
   }
 

@@ -4,6 +4,7 @@ use cudarc::driver::sys::CUdevice_attribute::*;
 
 use super::{
     driver::{Version, unavailable},
+    memo::Memo,
     stream::Stream,
 };
 use crate::{Result, tuning::Overrides};
@@ -32,6 +33,8 @@ pub struct Device {
     pub largest_cluster: usize,
     /// A kernel may start before the one before it has ended.
     pub dependent_launch: bool,
+    /// Of searches for this device. Nothing above may change once it is in use.
+    pub memo: Memo,
     overrides: Overrides,
 }
 
@@ -50,6 +53,7 @@ impl Device {
             shared_bytes: shared_kib * KIB,
             largest_cluster: largest_cluster_of(arch),
             dependent_launch: arch >= HOPPER,
+            memo: Memo::default(),
             overrides: Overrides::default(),
         }
     }
@@ -126,6 +130,11 @@ impl Device {
     /// The shared memory that each block can have, if an SM is to hold this many.
     pub fn shared_for(&self, blocks_per_sm: usize) -> usize {
         (self.shared_bytes + RESERVED_SHARED) / blocks_per_sm - RESERVED_SHARED
+    }
+
+    /// The shared memory that a block can have, on an SM where another has `bytes`.
+    pub fn shared_beside(&self, bytes: usize) -> usize {
+        self.shared_bytes.saturating_sub(bytes + RESERVED_SHARED)
     }
 
     /// How many blocks with this much shared memory an SM surely holds.

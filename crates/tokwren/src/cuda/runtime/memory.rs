@@ -8,7 +8,7 @@ use super::{
     driver::{Handle, call, check, get},
     stream::Stream,
 };
-use crate::{Error, Result, download::Landing};
+use crate::{Error, Result};
 
 pub struct Allocation {
     stream: Arc<Stream>,
@@ -49,7 +49,7 @@ pub struct Pinned {
 
 impl Pinned {
     /// A wait for it spins, and so ends as soon as the copy does.
-    pub fn for_downloads(stream: &Arc<Stream>, bytes: usize) -> Result<Self> {
+    pub(super) fn for_downloads(stream: &Arc<Stream>, bytes: usize) -> Result<Self> {
         Self::new(stream, bytes, CU_EVENT_DISABLE_TIMING as u32)
     }
 
@@ -85,25 +85,29 @@ impl Pinned {
     /// It must have `bytes`, and `to` as many of device memory.
     pub(super) unsafe fn send(&mut self, bytes: usize, to: usize) -> Result<()> {
         // SAFETY: as the caller promises, and the memory is not freed while the stream has work.
-        self.stream.with(|stream| unsafe {
-            call!(cuMemcpyHtoDAsync_v2(to as u64, self.memory.0, bytes, stream))?;
-            call!(cuEventRecord(self.copied.0, stream))
-        })
+        self.stream.with(|stream| unsafe { call!(cuMemcpyHtoDAsync_v2(to as u64, self.memory.0, bytes, stream)) })?;
+        self.mark_in_use()
     }
-}
 
-impl Landing for Pinned {
-    unsafe fn start(&mut self, from: usize, bytes: usize) -> Result<()> {
+    /// Queues a copy from the device to its first bytes.
+    ///
+    /// # Safety
+    /// It must have `bytes`, and `from` as many of device memory.
+    pub(super) unsafe fn receive(&mut self, from: usize, bytes: usize) -> Result<()> {
         // SAFETY: as the caller promises, and the memory is not freed while the stream has work.
-        self.stream.with(|stream| unsafe {
-            call!(cuMemcpyDtoHAsync_v2(self.memory.0, from as u64, bytes, stream))?;
-            call!(cuEventRecord(self.copied.0, stream))
-        })
+        self.stream.with(|stream| unsafe { call!(cuMemcpyDtoHAsync_v2(self.memory.0, from as u64, bytes, stream)) })?;
+        self.mark_in_use()
     }
 
-    fn wait(&mut self, to: &mut [u8]) -> Result<()> {
-        to.copy_from_slice(&self.contents()?[..to.len()]);
-        Ok(())
+    /// It is the same for the host and for kernels.
+    pub(super) fn address(&self) -> usize {
+        self.memory.0.addr()
+    }
+
+    /// Makes [`Self::contents`] wait for all that the stream has been given so far.
+    pub(super) fn mark_in_use(&mut self) -> Result<()> {
+        // SAFETY: the event and the stream are valid.
+        self.stream.with(|stream| unsafe { call!(cuEventRecord(self.copied.0, stream)) })
     }
 }
 

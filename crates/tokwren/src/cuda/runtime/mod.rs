@@ -3,12 +3,14 @@
 mod admission;
 mod ahead;
 mod device;
+mod download;
 mod driver;
 mod function;
 mod graph;
 mod grid;
 mod jit;
 mod kernel;
+mod memo;
 mod memory;
 mod nvrtc;
 mod nvrtc_search;
@@ -38,7 +40,7 @@ pub(super) use self::{
     graph::Graph,
     grid::{Grid, WARP_LANES, WARPGROUP_ROWS, WARPGROUP_THREADS, WGMMA_ALIGNMENT},
     kernel::{Constant, Constants, Kernel, Launch, constants},
-    memory::{Allocation, Pinned},
+    memory::Allocation,
     stream::Stream,
     tensor::{Tensor, VECTOR_BYTES},
     tensor_map::{BOX_COLUMNS, BoxSize, Matrices, TensorMap, WithMaps},

@@ -2,26 +2,8 @@
 #pragma once
 #include "attention/hopper/softmax.cuh"
 
-// Calls use(dimension, value) for this lane's runs of one row; value(i) is that at dimension + i. Lanes first swap
-// halves with their neighbours, so that a run is four values and a quad writes whole sectors.
-template <class Use>
-INLINE void for_each_run(const Gathered& gathered, int own, Use use) {
-  bool odd = lane() % 2 == 1;
-  UNROLL for (int block = 0; block < WIDE_DIM / 8; block += 2) {
-    float run[4];
-    UNROLL for (int i = 0; i < 2; i++) {
-      float left = gathered[block][2 * own + i];
-      float right = gathered[block + 1][2 * own + i];
-      float theirs = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
-      run[i] = odd ? theirs : left;
-      run[2 + i] = odd ? right : theirs;
-    }
-    int dimension = 8 * (block + lane() % 2) + quad_lane() / 2 * 4;
-    if (WIDE_DIM == DIM || dimension < DIM) use(dimension, [&](int i) { return run[i]; });
-  }
-}
-
 INLINE void write(const Args& args, const Posting& posting, const Softmax& softmax, const Gathered& gathered) {
+  constexpr bool PADDED = WIDE_DIM > DIM;
   const Item& item = posting.item;
   bool broken = __any_sync(ALL_LANES, posting.broken[lane() % PRODUCER_WARPS]);
   UNROLL for (int own = 0; own < OWN_ROWS; own++) {
@@ -31,13 +13,13 @@ INLINE void write(const Args& args, const Posting& posting, const Softmax& softm
     if (item.parts > 1) {
       Partial& partial = Parts::of(args)->partials[item.ticket];
       if (exists && quad_lane() == 0) partial.statistics[row] = {softmax.max[own], sum};
-      for_each_run(gathered, own, [&](int dimension, auto value) {
+      for_each_run<PADDED>(gathered, 0, own, [&](int dimension, auto value) {
         if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);
       });
     } else {
       Destination destination(args, item.sequence, item.kv_head, item.first_row + row);
       float factor = destination.factor(args, softmax.max[own], sum, exists && quad_lane() == 0);
-      for_each_run(gathered, own, [&](int dimension, auto value) {
+      for_each_run<PADDED>(gathered, 0, own, [&](int dimension, auto value) {
         if (exists) destination.write<4>(args, dimension, [&](int i) { return value(i) * factor; });
       });
     }

@@ -1,13 +1,12 @@
-// Merges the partials that `attend.cu` has left, in the order of their parts. A block takes the place of one item at a
-// time: of a unit with n parts, it finishes every n-th row. So each block reads about one partial's worth.
+// Merges the partials that `attend.cu` has left. A block takes the place of one item at a time.
 #include "attention/hopper/item.cuh"
+#include "attention/split_unit.cuh"
 
 constexpr int THREADS = launcher::THREADS;
 
-// The partials that a thread has in flight.
-constexpr int BATCH = 8;
-
 KERNEL(attention_join, THREADS) {
+  // This kernel is too short to hide the start of the next.
+  release_successor();
   await_inputs();
   const Parts& parts = *Parts::of(args);
   // An item is read before the count has said that there is one, which spares a trip to memory.
@@ -15,13 +14,7 @@ KERNEL(attention_join, THREADS) {
     Item item = parts.items[ticket];
     if (ticket >= parts.count) return;
     const Partial* first = parts.partials + (ticket - item.part);
-    int own_rows = ceil_div(max(item.rows() - item.part, 0), item.parts);
-    for_each_four<THREADS>(own_rows, [&](int own, int dimension) {
-      int row = item.part + own * item.parts;
-      Destination destination(args, item.sequence, item.kv_head, item.first_row + row);
-      Four four;
-      four.merge<BATCH>(row, dimension, item.parts, [&](int part) -> const Partial& { return first[part]; });
-      four.write(args, destination, dimension);
-    });
+    SplitUnit unit{item.sequence, item.kv_head, item.first_row, item.rows(), item.parts};
+    unit.finish_share<THREADS>(args, item.part, [&](int part) -> const Partial& { return first[part]; });
   }
 }

@@ -10,13 +10,14 @@ struct Maps {
   TensorMap values;
 };
 
-// A bad page spoils the whole sequence, so each item looks at them all. The warpgroup shares the search.
-INLINE bool finds_bad_page(const Args& args, const Sequence& sequence, Keys keys) {
+// A bad page spoils the whole sequence, so each unit looks at all that it has. The unit's parts share the search, since
+// one NaN is enough, and so do the warpgroup's threads.
+INLINE bool finds_bad_page(const Args& args, const Item& item, Keys keys) {
   bool bad = false;
   if constexpr (PAGE > 0) {
-    UNROLL_BY(4)
-    for (int entry = keys.begin / PAGE + threadIdx.x; entry < ceil_div(keys.end, PAGE); entry += WARPGROUP_THREADS) {
-      bad |= u32(args.page_table(sequence.index, entry)) >= args.pages;
+    int first = keys.begin / PAGE + item.part * WARPGROUP_THREADS + threadIdx.x;
+    UNROLL_BY(4) for (int entry = first; entry < ceil_div(keys.end, PAGE); entry += item.parts * WARPGROUP_THREADS) {
+      bad |= u32(args.page_table(item.sequence.index, entry)) >= args.pages;
     }
   }
   return __any_sync(ALL_LANES, bad);
@@ -39,7 +40,7 @@ struct Producer {
       Item item = schedule.item(args, ticket);
       if (item.parts == 0) {
         shared.of_queries.await_empty(of_items);
-        post(item, false);
+        post(item);
         return;
       }
       if (item.parts > 1 && threadIdx.x == 0) Parts::of(args)->items[ticket] = item;
@@ -69,19 +70,25 @@ struct Producer {
     bool read_once = READ_ONCE && sequence.rows() <= UNIT_ROWS;
     StageSource source{sequence.index, item.kv_head, copied, CachePolicy::of(read_once)};
 
+    Posting& posting = shared.postings[of_items.parity];
+    // The search for bad pages waits until the rings are full, or until only the last values are to come.
+    int searching_stage = min(STAGES, stages.count) - 1;
+
     int pages = source.pages(args, stages.key(0));
     int next_pages = source.pages(args, stages.key(1));
+    copy_queries(item);
+    post(item);
     ROLLED for (int stage = -1; stage < stages.count; stage++) {
       int later_pages = source.pages(args, stages.key(stage + 2));
       if (stage + 1 < stages.count) copy_keys(source, stages.key(stage + 1), stage < 0 ? pages : next_pages);
-      if (stage < 0) {
-        copy_queries(item);
-        post(item, finds_bad_page(args, sequence, seen) || sequence.overlong);
-      } else {
-        copy_values(source, stages.key(stage), pages);
-        pages = next_pages;
-        next_pages = later_pages;
+      if (stage < 0) continue;
+      if (stage == searching_stage) {
+        bool broken = finds_bad_page(args, item, seen) || sequence.overlong;
+        if (lane() == 0) posting.broken[own_warp()] = broken;
       }
+      copy_values(source, stages.key(stage), pages);
+      pages = next_pages;
+      next_pages = later_pages;
     }
   }
 
@@ -116,10 +123,8 @@ struct Producer {
   }
 
   // The consumers get the item once its queries have landed.
-  INLINE void post(const Item& item, bool broken) {
-    Posting& posting = shared.postings[of_items.parity];
-    if (threadIdx.x == 0) posting.item = item;
-    if (lane() == 0) posting.broken[own_warp()] = broken;
+  INLINE void post(const Item& item) {
+    if (threadIdx.x == 0) shared.postings[of_items.parity].item = item;
     shared.of_queries.full.arrive_after_copies();
     shared.of_queries.full.arrive_as_warp();
     of_items.advance(1);

@@ -42,7 +42,8 @@ using Stage = Heads<STAGE_KEYS>;
 // An item, with what the producers have learned of it.
 struct Posting {
   Item item;
-  // By producer warp: the sequence's length is past its room, or it has a page outside the cache.
+  // By producer warp: the sequence's length is past its room, or it has a page outside the cache. These are set
+  // before the item's last values come.
   bool broken[PRODUCER_WARPS];
 };
 

@@ -44,7 +44,7 @@ INLINE void for_each_load(const Args& args, Use use) {
   }
 }
 
-// The items of split sequences come first. Within a sequence, the last rows do, since they see the most keys.
+// The items of split sequences come first. Within a band of heads, the last rows do, since they see the most keys.
 struct Schedule {
   int most_stages;  // of an item
   int split_items = 0;
@@ -75,10 +75,8 @@ struct Schedule {
 
     item.parts = Load(args, index).parts(most_stages);
     u32 unit = u32(place - before) / item.parts;
-    u32 from_last = unit / args.kv_heads;
     item.part = place - before - unit * item.parts;
-    item.kv_head = unit - from_last * args.kv_heads;
-    item.first_row = (ceil_div(item.sequence.rows(), UNIT_ROWS) - 1 - from_last) * UNIT_ROWS;
+    place_unit(args, unit, item);
     int end_query = ceil_div(item.first_row + item.rows(), RATIO);
     item.keys = item.sequence.visible<WARP_LANES>(args, item.first_row / RATIO, end_query);
     if (split) item.keys = part_of(item.keys, item.part, item.parts);
@@ -126,6 +124,28 @@ struct Schedule {
     theirs.split_items = from_lane(source, split_items);
     theirs.items = from_lane(source, items);
     return theirs;
+  }
+
+  // Sets the head and rows of a sequence's unit. Heads go a band at a time, so that the units which run together find
+  // their keys in L2. A band fills the card a few times, or its large units would end long after its small ones.
+  static INLINE void place_unit(const Args& args, u32 unit, Item& item) {
+    constexpr int BAND_WAVES = 2;
+    u32 head_units = ceil_div(item.sequence.rows(), UNIT_ROWS);
+    u32 band_units = BAND_WAVES * gridDim.x;
+    u32 first_head = 0;
+    u32 heads = args.kv_heads;
+    if (heads * head_units > 2 * band_units) {
+      u32 band_heads = band_units / head_units + 1;
+      // The first band also takes the heads that are left over.
+      u32 left_over = heads % band_heads;
+      u32 band = max(int(unit / head_units - left_over), 0) / band_heads;
+      first_head = band == 0 ? 0 : left_over + band * band_heads;
+      heads = band == 0 ? left_over + band_heads : band_heads;
+    }
+    u32 in_band = unit - first_head * head_units;
+    u32 from_last = in_band / heads;
+    item.kv_head = first_head + in_band - from_last * heads;
+    item.first_row = (head_units - 1 - from_last) * UNIT_ROWS;
   }
 
   // Parts are whole stages, and the last ones may be empty.

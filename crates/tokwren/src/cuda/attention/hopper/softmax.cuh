@@ -1,14 +1,14 @@
-// The running softmax of a consumer warp's 16 rows. Quad g holds rows g and g + 8, as in `mma.cuh`.
+// The running softmax of a consumer warp's 16 rows.
 #pragma once
 #include "attention/hopper/ring.cuh"
 #include "attention/operands.cuh"
+#include "attention/sums.cuh"
 
 constexpr bool POSITIVE_SCALE = launcher::POSITIVE_SCALE;  // the host knows that the scores' scale is above zero
 
 // The largest score then gives the largest logit, so the scale can wait and share an instruction with the subtraction.
 constexpr bool SCALED_LATE = POSITIVE_SCALE && !SOFT_CAP && !ALIBI;
 
-constexpr int OWN_ROWS = 2;
 constexpr int STAGE_OCTETS = STAGE_KEYS / OCTET;
 using Scores = float[STAGE_OCTETS][4];
 // The same as operands, a tile of keys each.
@@ -63,18 +63,6 @@ struct Softmax {
   }
 
  private:
-  // A maximum is left as it is until a logit passes it by this much, so most stages rescale nothing. Weights then reach
-  // 256, which either type holds.
-  static constexpr float SLACK = 8;
-
-  // Calls change(score, own row, key), with keys counted from this lane's first.
-  template <class Change>
-  static INLINE void for_each_score(Scores& scores, Change change) {
-    UNROLL for (int octet = 0; octet < STAGE_OCTETS; octet++) {
-      UNROLL for (int i = 0; i < 4; i++) change(scores[octet][i], i / 2, octet * OCTET + i % 2);
-    }
-  }
-
   INLINE float late_scale() const { return SCALED_LATE ? scale : 1; }
 
   INLINE void make_logits(const Args& args, Scores& scores, int own_first) const {
@@ -115,10 +103,5 @@ struct Softmax {
 };
 
 INLINE void round_weights(const Scores& scores, Weights& weights) {
-  UNROLL for (int tile = 0; tile < STAGE_TILES; tile++) {
-    UNROLL for (int i = 0; i < 4; i++) {
-      const float (&octet)[4] = scores[tile * TILE_OCTETS + i / 2];
-      weights[tile][i] = pack<Q>(octet[i % 2 * 2], octet[i % 2 * 2 + 1]);
-    }
-  }
+  UNROLL for (int tile = 0; tile < STAGE_TILES; tile++) round_weights(scores, tile, weights[tile]);
 }

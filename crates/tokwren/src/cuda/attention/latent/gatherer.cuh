@@ -75,6 +75,8 @@ struct Gatherer {
 
   // Writes the item's rows, or leaves them for the join.
   INLINE void finish(const Sums& sums) const {
+    constexpr bool PADDED = GATHERERS * GATHERER_DIMS > DIM;
+    int first_dimension = me * GATHERER_DIMS;
     Item item = shared.item;
     UNROLL for (int own = 0; own < OWN_ROWS; own++) {
       if (first_row_of_warp() + own * OCTET >= item.rows) return;
@@ -87,36 +89,16 @@ struct Gatherer {
       if (item.is_split()) {
         Partial& partial = *Partial::of_block(args);
         if (leads) partial.statistics[row] = statistics;
-        for_each_run(sums, own, [&](int dimension, auto value) {
+        for_each_run<PADDED>(sums, first_dimension, own, [&](int dimension, auto value) {
           if (exists) Vector<float, 4>::of(value).store(&partial.values[row][dimension]);
         });
       } else {
         Destination destination(args, shared.sequence, item.kv_head, item.first_row + row);
         float factor = destination.factor(args, statistics.max, statistics.sum, leads);
-        for_each_run(sums, own, [&](int dimension, auto value) {
+        for_each_run<PADDED>(sums, first_dimension, own, [&](int dimension, auto value) {
           if (exists) destination.write<4>(args, dimension, [&](int i) { return value(i) * factor; });
         });
       }
-    }
-  }
-
-  // Calls use(dimension, value) for this lane's runs of one row; value(i) is that at dimension + i. Lanes first swap
-  // halves with their neighbours, so that a run is four values and a quad writes whole sectors.
-  template <class Use>
-  INLINE void for_each_run(const Sums& sums, int own, Use use) const {
-    bool odd = lane() % 2 == 1;
-    int first = me * GATHERER_DIMS + lane() % 2 * OCTET + quad_lane() / 2 * 4;
-    UNROLL for (int octet = 0; octet < GATHERER_DIMS / OCTET; octet += 2) {
-      float run[4];
-      UNROLL for (int i = 0; i < 2; i++) {
-        float left = sums[octet][2 * own + i];
-        float right = sums[octet + 1][2 * own + i];
-        float theirs = __shfl_xor_sync(ALL_LANES, odd ? left : right, 1);
-        run[i] = odd ? theirs : left;
-        run[2 + i] = odd ? right : theirs;
-      }
-      int dimension = first + octet * OCTET;
-      if (GATHERERS * GATHERER_DIMS == DIM || dimension < DIM) use(dimension, [&](int i) { return run[i]; });
     }
   }
 };

@@ -1,5 +1,6 @@
 // What a block holds in shared memory, and the barriers between its warpgroups.
 #pragma once
+#include "attention/sums.cuh"
 #include "attention/wide/keys.cuh"
 #include "primitives/bulk.cuh"
 #include "primitives/wgmma_shared.cuh"
@@ -104,9 +105,6 @@ INLINE Meeting gatherer_warps() { return {.number = 2, .threads = GATHERER_THREA
 INLINE Meeting queries_taken() { return {.number = 3, .threads = THREADS}; }
 INLINE Meeting statistics_stored() { return {.number = 4, .threads = THREADS}; }
 
-// A thread has two rows of every product, as in `mma.cuh`.
-constexpr int OWN_ROWS = 2;
-constexpr int OCTET = 8;
 constexpr int WARP_ROWS = OWN_ROWS * OCTET;
 INLINE int first_row_of_warp() { return own_warp() % WARPGROUP_WARPS * WARP_ROWS; }
 INLINE int own_row(int own) { return first_row_of_warp() + own * OCTET + quad(); }

@@ -67,18 +67,6 @@ struct Softmax {
   }
 
  private:
-  // A maximum is left as it is until a logit passes it by this much, so most stages shrink nothing. Weights then reach
-  // 256, which either type holds.
-  static constexpr float SLACK = 8;
-
-  // Calls change(score, own row, key), with keys counted from this lane's first.
-  template <class Change>
-  static INLINE void for_each_score(Scores& scores, Change change) {
-    UNROLL for (int octet = 0; octet < STAGE_OCTETS; octet++) {
-      UNROLL for (int i = 0; i < 4; i++) change(scores[octet][i], i / 2, octet * OCTET + i % 2);
-    }
-  }
-
   INLINE void follow_maxima(Scores& scores, float (&shrinks)[ROWS]) {
     float largest[OWN_ROWS] = {-INFINITY, -INFINITY};
     for_each_score(scores, [&](float x, int own, int) { largest[own] = fmaxf(largest[own], x); });
@@ -165,10 +153,7 @@ struct Scorer {
   static INLINE void store_weights(const Scores& scores, Panel& to) {
     UNROLL for (int tile = 0; tile < STAGE_TILES; tile++) {
       u32 weights[4];
-      UNROLL for (int i = 0; i < 4; i++) {
-        const float (&octet)[4] = scores[2 * tile + i / 2];
-        weights[i] = pack<Q>(octet[i % 2 * 2], octet[i % 2 * 2 + 1]);
-      }
+      round_weights(scores, tile, weights);
       store_matrices(step_of_own_rows(to, tile), weights);
     }
     publish_to_wgmma();

@@ -16,7 +16,7 @@ use crate::{
 };
 
 /// What the choice of a kernel's configuration knows of the weights.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Decoder {
     Plain(DType),
     /// 16-bit, in rows that are not aligned.

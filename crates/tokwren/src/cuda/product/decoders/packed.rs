@@ -42,7 +42,7 @@ pub fn deal_bytes(even: &[u8; STEP_COLUMNS], odd: &[u8; STEP_COLUMNS], pair: usi
 }
 
 /// The sizes of a format's parts. Each is a multiple of 16 bytes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Layout {
     /// Of a tile, as is the next.
     pub code_bytes: usize,

@@ -55,7 +55,7 @@ pub fn scratch_bytes(device: &Device, tokens: usize) -> usize {
 }
 
 /// What the choice of a configuration knows of a product.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 struct Shape {
     operands: Operands,
     /// The weights come by bulk copies, and the tensor cores read them where they land.
@@ -107,7 +107,7 @@ impl Hopper {
 
     pub fn dense(device: &Device, plan: &ProductPlan) -> Self {
         let dense = Dense { shape: Shape::of(device, plan), tokens: plan.tokens() };
-        let division = dense.divide(device);
+        let division = device.memo.answer(dense, || dense.divide(device));
         Self::patches_within(device, plan, cost::cycles(dense, &division)).unwrap_or(Self::Units(division))
     }
 
@@ -117,7 +117,7 @@ impl Hopper {
             return None;
         }
         let sizes = Sizes::of(plan)?;
-        let way = Patching::cheapest(device, sizes)?;
+        let way = device.memo.answer(sizes, || Patching::cheapest(device, sizes))?;
         (patch_cost::cycles(device, sizes, way) < cycles).then_some(Self::Patches(way))
     }
 

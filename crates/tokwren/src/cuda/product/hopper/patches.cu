@@ -130,8 +130,7 @@ KERNEL_WITH_MAPS(product_patches, THREADS) {
   PatchRing ring(patches, shared);
   if (has_neighbours) cluster_wait();
 
-  // The sums are all in shared memory after this. And the producers must not take their registers back before the
-  // consumers have had them.
+  // The producers must not take their registers back before the consumers have had them.
   Meeting products_end{.number = 2, .threads = THREADS};
   PatchWriter writer;
   if (me < WEIGHTS_WARP) {
@@ -158,5 +157,7 @@ KERNEL_WITH_MAPS(product_patches, THREADS) {
     products_end.attend();
     raise_registers_to<EQUAL_REGISTERS>();
   }
+  // The sums are all in shared memory after this.
+  __syncthreads();
   writer.write(args, patch, shared);
 }

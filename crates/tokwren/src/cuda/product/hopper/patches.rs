@@ -26,7 +26,7 @@ const MOST_ROWS: usize = 288;
 const LARGEST_CLUSTER: usize = 8;
 
 /// The sizes of a dense product.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Sizes {
     pub tokens: usize,
     pub rows: usize,

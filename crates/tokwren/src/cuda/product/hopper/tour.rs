@@ -24,7 +24,7 @@ pub fn cluster_for(device: &Device, slots: usize) -> usize {
 }
 
 /// A dense product.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
 pub struct Dense {
     pub shape: Shape,
     pub tokens: usize,

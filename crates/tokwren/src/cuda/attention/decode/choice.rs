@@ -1,21 +1,23 @@
-//! Configures the attention kernel for sequences with few queries. The top of `decode.cu` explains units, tiles, rings
-//! and partials. Start at [`Decode::choose`], which takes the rules above it in turn.
+//! Chooses how the decode kernel divides a call. The top of `attend.cu` explains units, tiles, teams and partials. Start
+//! at [`Decode::choose`], which takes the rules above it in turn.
 
-use super::{
-    call::{self, Sharing},
-    shape::{Shape, TILE_KEYS},
-};
 use crate::{
-    cuda::runtime::{Device, Grid, KIB, Kernel, Launch, constants},
+    cuda::{
+        attention::{
+            call::Sharing,
+            shape::{Shape, TILE_KEYS},
+        },
+        runtime::{Device, KIB},
+    },
     ops::plans::AttentionPlan,
     workspace::Scratch,
 };
 
-const KERNEL: Kernel = Kernel { name: "attention_decode", file: "attention/decode.cu" };
-
-/// A unit has room for one of these two numbers of rows.
+/// A warp has room for one of these two numbers of rows.
 const FEW_ROWS: usize = 8;
 pub const MANY_ROWS: usize = 16;
+/// Of a unit, which then takes a team of two warps. With more, Hopper's kernel is faster.
+pub const MOST_ROWS: usize = 2 * MANY_ROWS;
 const MOST_BLOCKS_PER_SM: usize = 8;
 /// A block leaves a partial for a unit that it starts, and for one that it joins.
 const BLOCK_PARTIALS: usize = 2;
@@ -32,6 +34,7 @@ fn most_blocks(device: &Device) -> usize {
     (device.sms * MOST_BLOCKS_PER_SM).min(Scratch::COUNTERS)
 }
 
+/// Blocks with larger units have more warps, and so are fewer.
 pub fn scratch_bytes(device: &Device, dim: usize) -> usize {
     let largest_partial = partial_bytes(MANY_ROWS, dim, true);
     Scratch::room(&[most_blocks(device) * BLOCK_PARTIALS * largest_partial])
@@ -45,13 +48,19 @@ pub fn line_fits(device: &Device, plan: &AttentionPlan) -> bool {
     most_units * heaviest_unit <= i32::MAX as usize
 }
 
-/// Every unit reads its keys, so larger units read less. But a small call's time goes on merging, which smaller units
-/// spread over more blocks.
-fn unit_rows(device: &Device, shape: &Shape) -> usize {
-    const SMALL_CALL_BYTES_PER_SM: usize = 256 * KIB;
+/// Every unit reads its keys, so larger units read less.
+fn large_unit_rows(shape: &Shape) -> usize {
+    if shape.batch_invariant { MANY_ROWS } else { shape.rows.next_power_of_two().clamp(FEW_ROWS, MOST_ROWS) }
+}
+
+/// Whether a call's time goes on merging more than on reading. Small units spread that over more blocks.
+fn is_small(device: &Device, shape: &Shape) -> bool {
+    const MOST_KIB_PER_SM: usize = 352;
+    const MOST_UNITS_PER_SM: usize = 2;
     let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(FEW_ROWS);
-    let is_small = units * shape.tiles() * shape.tile_bytes() <= device.sms * SMALL_CALL_BYTES_PER_SM;
-    if (shape.rows <= FEW_ROWS || is_small) && !shape.batch_invariant { FEW_ROWS } else { MANY_ROWS }
+    let bytes = units * shape.tiles() * shape.tile_bytes();
+    let has_few_bytes = bytes <= device.sms * device.tuned("decode.small_kib", MOST_KIB_PER_SM) * KIB;
+    has_few_bytes && units <= device.sms * MOST_UNITS_PER_SM && !shape.batch_invariant
 }
 
 /// With many units, small blocks hide the pause between one unit and the next behind each other.
@@ -67,9 +76,8 @@ fn blocks_per_sm(device: &Device, shape: &Shape, units: usize) -> usize {
 
 /// The rings of copies on one SM.
 struct Rings {
-    /// The warps on the SM, each of which has a ring.
+    /// The warps on the SM, each of which copies a tile for every stage.
     sm_warps: usize,
-    /// The tiles in a ring.
     stages: usize,
 }
 
@@ -99,11 +107,17 @@ fn unsplit_tiles(shape: &Shape, blocks_per_sm: usize) -> usize {
 }
 
 /// With n splits, each block reads 1/n of a unit, and then one block reads n partials. So past about the square root
-/// of a unit's size over a partial's, more splits cost more than they save. Each warp should have a tile, too.
-fn useful_splits(shape: &Shape, rows: usize, warps: usize) -> usize {
+/// of a unit's size over a partial's, more splits cost more than they save.
+fn splits_for_one_merger(shape: &Shape, rows: usize) -> usize {
     let unit_bytes = shape.tiles() * shape.tile_bytes();
-    let balanced = (2 * unit_bytes / partial_bytes(rows, shape.dim, false)).isqrt().max(1);
-    shape.tiles().div_ceil(warps).min(balanced)
+    (2 * unit_bytes / partial_bytes(rows, shape.dim, false)).isqrt().max(1)
+}
+
+/// Whether one block would take longer to merge a unit's partials than a second launch, whose blocks share that.
+fn needs_join(device: &Device, shape: &Shape, rows: usize, splits: usize) -> bool {
+    const MOST_MERGED_KIB: usize = 64;
+    let merged_bytes = splits * rows.min(shape.rows) * shape.dim * size_of::<f32>();
+    splits > 1 && merged_bytes > device.tuned("decode.merged_kib", MOST_MERGED_KIB) * KIB
 }
 
 /// How many blocks there are, and how many of them share a unit if all sequences are alike.
@@ -138,80 +152,64 @@ fn cluster_blocks(device: &Device, shape: &Shape, units: usize, splits: usize, w
     if shape.sequences == 1 && shape.tiles() <= MOST_TURNS * blocks * warps { blocks } else { 1 }
 }
 
-/// Whether a call has one sequence, whose length alone says what its queries see.
-fn is_lone(plan: &AttentionPlan) -> bool {
-    let options = &plan.options;
-    plan.sequences == 1
-        && options.query_offsets.is_none()
-        && options.starts.is_none()
-        && options.query_positions.is_none()
-}
-
 #[derive(Debug)]
 pub struct Decode {
-    rows: usize,
-    warps: usize,
-    stages: usize,
-    partial_bytes: usize,
-    /// A warp's ring, which later holds its partial.
-    warp_bytes: usize,
-    blocks_per_sm: usize,
-    blocks: usize,
+    pub(super) rows: usize,
+    /// Of a block.
+    pub(super) teams: usize,
+    pub(super) stages: usize,
+    pub(super) partial_bytes: usize,
+    /// A team's ring, which later holds its partial.
+    pub(super) team_bytes: usize,
+    pub(super) blocks_per_sm: usize,
+    pub(super) blocks: usize,
     /// The blocks that take each unit instead, if the sequence is lone and this is more than 1.
-    cluster: usize,
-    units: usize,
+    pub(super) cluster: usize,
+    pub(super) units: usize,
+    /// Otherwise, a second launch merges the units that are split.
+    pub(super) joins: bool,
     pub sharing: Sharing,
 }
 
 impl Decode {
     pub fn choose(device: &Device, shape: &Shape) -> Self {
-        let rows = device.tuned("decode.rows", unit_rows(device, shape));
+        let in_large_units = Self::with_rows(device, shape, large_unit_rows(shape));
+        if !is_small(device, shape) {
+            return in_large_units;
+        }
+        // A cluster merges soonest of all, and may have room only for a few units.
+        let in_small_units = Self::with_rows(device, shape, FEW_ROWS);
+        if in_small_units.cluster == 1 && in_large_units.cluster > 1 { in_large_units } else { in_small_units }
+    }
+
+    fn with_rows(device: &Device, shape: &Shape, wanted_rows: usize) -> Self {
+        let Rings { sm_warps, stages } = Rings::choose(device, shape);
+        let rows = device.tuned("decode.rows", wanted_rows).min(sm_warps * MANY_ROWS);
         let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(rows);
 
-        let Rings { sm_warps, stages } = Rings::choose(device, shape);
-        let blocks_per_sm = device.tuned("decode.blocks_per_sm", blocks_per_sm(device, shape, units)).min(sm_warps);
-        let warps = sm_warps / blocks_per_sm;
+        let team_warps = rows.div_ceil(MANY_ROWS);
+        let sm_teams = sm_warps / team_warps;
+        let blocks_per_sm = device.tuned("decode.blocks_per_sm", blocks_per_sm(device, shape, units)).min(sm_teams);
+        let teams = sm_teams / blocks_per_sm;
+        let warps = teams * team_warps;
         let partial_bytes = partial_bytes(rows, shape.dim, shape.is_eight_bit());
-        let warp_bytes = (stages * shape.tile_bytes()).max(partial_bytes);
+        let team_bytes = (stages * team_warps * shape.tile_bytes()).max(partial_bytes);
 
         let unsplit = unsplit_tiles(shape, blocks_per_sm);
-        let useful_splits = if shape.tiles() <= unsplit { 1 } else { useful_splits(shape, rows, warps) };
+        // Each warp should have a tile.
+        let most_splits = if shape.tiles() <= unsplit { 1 } else { shape.tiles().div_ceil(warps) };
         let room = (device.sms * blocks_per_sm).min(most_blocks(device));
-        let Spread { blocks, splits } = Spread::choose(device, units, room, useful_splits);
+        let merged = Spread::choose(device, units, room, most_splits.min(splits_for_one_merger(shape, rows)));
+        let joins = needs_join(device, shape, rows, merged.splits.max(merged.blocks / units.max(1)));
         // In a cluster, a block also has a partial of its own.
-        let fits_cluster = warps * warp_bytes + partial_bytes <= device.shared_for(blocks_per_sm);
-        let cluster = if fits_cluster { cluster_blocks(device, shape, units, splits, warps) } else { 1 };
+        let fits_cluster = teams * team_bytes + partial_bytes <= device.shared_for(blocks_per_sm);
+        let cluster = if fits_cluster { cluster_blocks(device, shape, units, merged.splits, warps) } else { 1 };
+        let Spread { blocks, splits } = if joins { Spread::choose(device, units, room, most_splits) } else { merged };
+
         // Starting a unit costs about half a filling of the rings. The units of one sequence need no such weighing.
         let unit_cost = if shape.sequences == 1 { 0 } else { device.tuned("decode.unit_cost", warps * stages / 2) };
         let sharing = Sharing { splits: splits as u32, unsplit: unsplit as u32, unit_cost: unit_cost as u32 };
-        Self { rows, warps, stages, partial_bytes, warp_bytes, blocks_per_sm, blocks, cluster, units, sharing }
-    }
-
-    pub fn launch(&self, device: &Device, plan: &AttentionPlan) -> Launch {
-        // A block that is alone on its SM has the registers to read more partials at once.
-        let merge_batch: usize = if self.blocks_per_sm == 1 { 16 } else { 8 };
-        let cluster = if is_lone(plan) { self.cluster } else { 1 };
-        let unit_blocks = if cluster > 1 { cluster } else { self.sharing.splits as usize };
-        let has_unit_rows = cluster > 1 || (is_lone(plan) && self.blocks == self.units * unit_blocks);
-        let constants = constants! {
-            ..call::with_tile_constants(call::constants(plan), plan, device.allows("read_once")),
-            ROWS: self.rows,
-            WARPS: self.warps,
-            STAGES: self.stages,
-            WARP_BYTES: self.warp_bytes,
-            PARTIAL_BYTES: self.partial_bytes,
-            MERGE_BATCH: merge_batch,
-            GUESS: device.dependent_launch && device.allows("decode.guess"),
-            BLOCKS_PER_SM: self.blocks_per_sm,
-            LONE: has_unit_rows,
-            CLUSTER: cluster,
-        };
-        let block_partial_bytes = if cluster > 1 { self.partial_bytes } else { 0 };
-        let shared_bytes = self.warps * self.warp_bytes + block_partial_bytes;
-        let shared_bytes = device.shared_to_fit_only(self.blocks_per_sm, shared_bytes);
-        let (blocks_x, blocks_y) = if has_unit_rows { (unit_blocks, self.units) } else { (self.blocks, 1) };
-        let grid = Grid { blocks_y, shared_bytes, cluster, ..Grid::of_warps(blocks_x, self.warps) };
-        Launch { kernel: &KERNEL, constants, grid }
+        Self { rows, teams, stages, partial_bytes, team_bytes, blocks_per_sm, blocks, cluster, units, joins, sharing }
     }
 }
 
@@ -225,7 +223,9 @@ mod tests {
         for device in [80, 90, 120].map(Device::typical) {
             for shape in Shape::of_every_kind() {
                 let decode = Decode::choose(&device, &shape);
-                assert!(decode.warps * decode.warp_bytes <= device.shared_bytes, "{shape:?} {decode:?}");
+                assert!(decode.teams * decode.team_bytes <= device.shared_bytes, "{shape:?} {decode:?}");
+                let partials_bytes = decode.blocks * BLOCK_PARTIALS * decode.partial_bytes;
+                assert!(partials_bytes <= scratch_bytes(&device, shape.dim), "{shape:?} {decode:?}");
                 assert!((1..=most_blocks(&device)).contains(&decode.blocks), "{shape:?} {decode:?}");
             }
         }
@@ -244,6 +244,18 @@ mod tests {
         assert_eq!(cluster(1, 128), 1);
         assert_eq!(cluster(1, 1 << 17), 1);
         assert_eq!(cluster(2, 1024), 1);
+    }
+
+    #[test]
+    fn only_large_merges_take_a_launch() {
+        let joins = |kv_heads, rows, dim| {
+            let cache = DType::BF16;
+            let shape = Shape { dim, cache, sequences: 1, kv_heads, rows, keys: 1 << 15, batch_invariant: false };
+            Decode::choose(&Device::typical(90), &shape).joins
+        };
+        assert!(!joins(8, 4, 128));
+        assert!(joins(8, 32, 128));
+        assert!(joins(1, 8, 256));
     }
 
     #[test]
