@@ -36,17 +36,21 @@ def post(url: str, path: str, body: bytes) -> http.client.HTTPConnection:
     return connection
 
 
-def path_of(request: Json) -> str:
-    return "/v1/chat/completions" if "messages" in request else "/v1/completions"
+@contextlib.contextmanager
+def answering(url: str, request: Json) -> Iterator[http.client.HTTPResponse]:
+    """The response to a chat if the request has messages, and to a completion if not."""
+    path = "/v1/chat/completions" if "messages" in request else "/v1/completions"
+    with contextlib.closing(post(url, path, json.dumps(request).encode())) as connection:
+        response = connection.getresponse()
+        if response.status != 200:
+            raise Refused(response.status, response.read())
+        yield response
 
 
 def chat(url: str, request: Json) -> Answer:
     """The whole answer at once, which costs the client far less than a stream."""
     sent = time.perf_counter()
-    with contextlib.closing(post(url, path_of(request), json.dumps(request).encode())) as connection:
-        response = connection.getresponse()
-        if response.status != 200:
-            raise Refused(response.status, response.read())
+    with answering(url, request) as response:
         body = json.load(response)
     [choice] = body["choices"]
     tokens = body["usage"]["completion_tokens"]
@@ -54,13 +58,9 @@ def chat(url: str, request: Json) -> Answer:
 
 
 def stream(url: str, request: Json, pause: float = 0) -> Answer:
-    """A chat if the request has messages. `pause` is slept after each chunk."""
-    body = json.dumps(request | {"stream": True, "stream_options": {"include_usage": True}})
+    """`pause` is slept after each chunk."""
     answer = Answer(time.perf_counter())
-    with contextlib.closing(post(url, path_of(request), body.encode())) as connection:
-        response = connection.getresponse()
-        if response.status != 200:
-            raise Refused(response.status, response.read())
+    with answering(url, request | {"stream": True, "stream_options": {"include_usage": True}}) as response:
         for line in response:
             if not line.startswith(b"data: {"):
                 continue
