@@ -84,8 +84,12 @@ fn of_attention<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> R
 
 /// So many query heads that several warps share each tile of keys, and that their splits take a launch to merge.
 fn of_many_heads<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {
-    let problems = with_random_indices(rng, name, Shape { q_heads: 256, kv_heads: 8, dim: 200, ..Shape::decode(&[]) });
-    after_an_arg_max(backend, rng, name, problems)
+    // Only the narrower heads leave a team the registers for that.
+    for dim in [64, 200] {
+        let problems = with_random_indices(rng, name, Shape { q_heads: 256, kv_heads: 8, dim, ..Shape::decode(&[]) });
+        after_an_arg_max(backend, rng, name, problems)?;
+    }
+    Ok(())
 }
 
 fn of_latent_attention<B: Backend>(backend: &B, rng: &mut Rng, name: &'static str) -> Result<()> {

@@ -56,7 +56,7 @@ pub fn add<B: Backend>(suite: &mut Suite<B>) {
         Attention::new(rng, &shape).poisoned()
     });
     suite.case("attention/drafts/short-prompts", |rng| {
-        one_kv_head(rng, 64, 64, &[Sequence { length: 90, queries: 90 }; 2])
+        one_kv_head(rng, 8, 64, &[Sequence { length: 90, queries: 90 }; 2])
     });
     suite.case("attention/one-kv-head/lone", |rng| one_kv_head(rng, 8, 256, &[Sequence { length: 9001, queries: 1 }]));
     suite.case("attention/one-kv-head/uneven", |rng| {

@@ -96,7 +96,8 @@ fn rubbish_indices_stay_in_bounds<B: Backend>(backend: &B, rng: &mut Rng, v_dim:
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
     // With such large heads, the drafts' keys are too many for a GPU to read more than once.
     let drafts = Shape { dim: 256, ..shape_with(8) };
-    for (path, shape) in [("decode", shape_with(1)), ("drafts", drafts), ("prefill", shape_with(70))] {
+    let paths = [("decode", shape_with(1)), ("a-team", shape_with(8)), ("drafts", drafts), ("prefill", shape_with(70))];
+    for (path, shape) in paths {
         for fault in FAULTS {
             let shape = shape.clone();
             suite.case(format!("attention/{}-in-{path}", fault.name), move |rng| with_fault(rng, &shape, fault));

@@ -42,7 +42,7 @@ fn few_queries(device: &Device, plan: &AttentionPlan, has_hopper: bool) -> usize
     if plan.options.batch_invariant {
         return in_several_units;
     }
-    if plan.max_queries * plan.ratio <= decode::MOST_ROWS {
+    if plan.max_queries * plan.ratio <= decode::most_rows(plan.dim) {
         return all_queries;
     }
     if !has_hopper {
@@ -51,9 +51,10 @@ fn few_queries(device: &Device, plan: &AttentionPlan, has_hopper: bool) -> usize
     if rereading_is_dear(device, plan) {
         return (decode::MANY_ROWS / plan.ratio).max(1);
     }
-    // Hopper's kernel takes long to start, so even a short prompt is better decoded, if the shapes tell its cost.
+    // Hopper's kernel takes long to start, so a very short prompt is better decoded, if the shapes tell its cost.
     let is_plain = plan.options.query_offsets.is_none() && plan.options.query_positions.is_none();
-    if is_plain { all_queries } else { in_several_units }
+    let is_small = is_plain && decode::is_small(device, &Shape::of(plan, plan.max_queries));
+    if is_small { all_queries } else { in_several_units }
 }
 
 /// Each of a decoded sequence's units reads its keys. Does that cost more than the launches that would read them once?
@@ -61,10 +62,7 @@ fn rereading_is_dear(device: &Device, plan: &AttentionPlan) -> bool {
     const LAUNCHES_KIB_PER_SM: usize = 256;
     /// A ragged batch has a page table for the longest sequence that could come.
     const TYPICAL_RAGGED_KEYS: usize = 2048;
-    /// Starting a unit takes about as long as reading so many.
-    const LEAST_KEYS: usize = 128;
     let mut shape = Shape::of(plan, plan.max_queries);
-    shape.keys = shape.keys.max(LEAST_KEYS);
     if plan.options.query_offsets.is_some() {
         shape.keys = shape.keys.min(TYPICAL_RAGGED_KEYS);
     }

@@ -51,7 +51,9 @@ impl Regime {
         let strips = Self::strips(device, plan);
         // Every SM of the stream kernel reads all activations before it can begin, and keeps them beside its rings.
         let leaves_room = 2 * tokens.next_power_of_two() * plan.weights.columns * OPERAND_BYTES <= device.shared_bytes;
-        let prefers_stream = tokens < device.tuned("strips.tokens", STRIPS_TOKENS) && leaves_room;
+        let has_few_tokens = tokens < device.tuned("strips.tokens", STRIPS_TOKENS);
+        // Few rows make too few strips to fill the card.
+        let prefers_stream = has_few_tokens && (leaves_room || has_few_rows(device, plan));
         if let Some(regime) = if prefers_stream { stream.or(strips) } else { strips.or(stream) } {
             return regime.or_patches(device, plan);
         }

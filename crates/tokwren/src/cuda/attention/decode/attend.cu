@@ -81,6 +81,8 @@ INLINE bool run_share(const Args& args, bool guessing) {
   bool held = for_each_portion(args, walk, [&](const Units& units, const Unit& unit, const Portion& portion) {
     if (!attend_portion(args, walk, units, unit, portion)) return false;
     __syncthreads();
+    // Once a team's warps have met among themselves, racecheck accepts only two barriers as ordering the partials.
+    if constexpr (TEAM_WARPS > 1) __syncthreads();
     if constexpr (CLUSTER > 1) {
       finish_in_cluster(args, units.sequence, unit);
     } else {

@@ -16,8 +16,6 @@ use crate::{
 /// A warp has room for one of these two numbers of rows.
 const FEW_ROWS: usize = 8;
 pub const MANY_ROWS: usize = 16;
-/// Of a unit, which then takes a team of two warps. With more, Hopper's kernel is faster.
-pub const MOST_ROWS: usize = 2 * MANY_ROWS;
 const MOST_BLOCKS_PER_SM: usize = 8;
 /// A block leaves a partial for a unit that it starts, and for one that it joins.
 const BLOCK_PARTIALS: usize = 2;
@@ -48,13 +46,19 @@ pub fn line_fits(device: &Device, plan: &AttentionPlan) -> bool {
     most_units * heaviest_unit <= i32::MAX as usize
 }
 
+/// Of a unit. Past two warps' rows Hopper's kernel is faster, and a team lacks the registers for wide heads.
+pub fn most_rows(dim: usize) -> usize {
+    const MOST_TEAM_DIM: usize = 128;
+    if dim <= MOST_TEAM_DIM { 2 * MANY_ROWS } else { MANY_ROWS }
+}
+
 /// Every unit reads its keys, so larger units read less.
 fn large_unit_rows(shape: &Shape) -> usize {
-    if shape.batch_invariant { MANY_ROWS } else { shape.rows.next_power_of_two().clamp(FEW_ROWS, MOST_ROWS) }
+    if shape.batch_invariant { MANY_ROWS } else { shape.rows.next_power_of_two().clamp(FEW_ROWS, most_rows(shape.dim)) }
 }
 
 /// Whether a call's time goes on merging more than on reading. Small units spread that over more blocks.
-fn is_small(device: &Device, shape: &Shape) -> bool {
+pub fn is_small(device: &Device, shape: &Shape) -> bool {
     const MOST_KIB_PER_SM: usize = 352;
     const MOST_UNITS_PER_SM: usize = 2;
     let units = shape.sequences * shape.kv_heads * shape.rows.div_ceil(FEW_ROWS);

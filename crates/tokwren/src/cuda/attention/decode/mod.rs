@@ -2,7 +2,7 @@
 
 mod choice;
 
-pub use self::choice::{Decode, MANY_ROWS, MOST_ROWS, line_fits, scratch_bytes};
+pub use self::choice::{Decode, MANY_ROWS, is_small, line_fits, most_rows, scratch_bytes};
 use super::call::{self, Args};
 use crate::{
     Result,
