@@ -33,8 +33,10 @@ impl Runtime {
     pub fn landing(&self, bytes: usize) -> Result<Option<Box<dyn Landing>>> {
         let variant = Variant { kernel: &KERNEL, constants: constants!(THREADS: THREADS) };
         let copier = self.load(&variant, Checks::of::<Args>(), Grid::new(1, THREADS))?;
-        let (Some(stream), Some(copier)) = (&self.stream, copier) else { return Ok(None) };
-        Ok(Some(Box::new(Download { pinned: Pinned::for_downloads(stream, bytes)?, copier })))
+        let Some(copier) = copier else { return Ok(None) };
+        let Some(stream) = &self.stream else { return Ok(None) };
+        let pinned = Pinned::for_downloads(stream, bytes)?;
+        Ok(Some(Box::new(Download { pinned, copier })))
     }
 }
 
