@@ -35,8 +35,8 @@ fn fastest() -> Result<Adapter> {
 
 /// A device with all of the adapter's limits.
 fn open(adapter: &Adapter) -> Result<Gpu> {
-    let wanted =
-        Features::SUBGROUP | Features::IMMEDIATES | matrices::wanted_features(adapter, &Overrides::read(OVERRIDES)?);
+    let overrides = Overrides::read(OVERRIDES)?;
+    let wanted = Features::SUBGROUP | Features::IMMEDIATES | matrices::wanted_features(adapter, &overrides);
     let descriptor = wgpu::DeviceDescriptor {
         required_features: adapter.features() & wanted,
         // SAFETY: the one experiment is cooperative matrices. They are used only in a form that the adapter lists,
@@ -45,6 +45,12 @@ fn open(adapter: &Adapter) -> Result<Gpu> {
         required_limits: adapter.limits(),
         ..Default::default()
     };
+    #[cfg(not(target_vendor = "apple"))]
+    if overrides.get("compute_queue") != Some(0)
+        && let Some((device, queue)) = super::compute_queue::open(adapter, &descriptor)
+    {
+        return Gpu::new(device, queue);
+    }
     match block_on(adapter.request_device(&descriptor)) {
         Ok((device, queue)) => Gpu::new(device, queue),
         Err(error) => Err(Error::Device(format!("wgpu could not open {}: {error}", adapter.get_info().name))),

@@ -11,6 +11,8 @@ mod adapter;
 mod aliasing;
 mod args;
 mod binding;
+#[cfg(not(target_vendor = "apple"))]
+mod compute_queue;
 mod copy;
 mod device;
 mod free;
