@@ -34,7 +34,7 @@ impl Call<'_> {
     fn declare_inputs(&self, kernel: Kernel) -> Kernel {
         let plan = self.plan;
         kernel
-            .depth(plan.weights.columns)
+            .depth(plan.weights.columns * self.groups.size)
             .constant("RAGGED", !plan.weights.columns.is_multiple_of(VALUES))
             .arg("columns", plan.weights.columns)
             .arg("epsilon", plan.norm.map_or(0.0, |norm| norm.epsilon))

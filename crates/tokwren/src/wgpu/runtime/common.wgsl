@@ -9,7 +9,7 @@
 //                                      So they are also tested for by their bits, and maxima start from LOWEST
 //   args.workgroups                    how many there are
 //   args.grid_width                    how many there are in a row of the grid
-//   args.first_column                  where in each row this dispatch starts, if the grid is cut into several
+//   args.first_workgroup               that at the corner of this dispatch, if the grid is cut into several
 //
 // A tensor has any dtype, strides and alignment, and a width: the adjacent elements that one access takes. One that is
 // absent or empty reads as zeros, and ignores writes. For a tensor `x`, accessors.rs declares:
@@ -37,7 +37,7 @@ var<private> thread: u32;
 fn start(place: vec3u, index: u32) {
   args = given_args();
   thread = index;
-  let workgroup = place.y * args.grid_width + args.first_column + place.x;
+  let workgroup = args.first_workgroup + place.y * args.grid_width + place.x;
   if workgroup < args.workgroups { run(workgroup); }
 }
 

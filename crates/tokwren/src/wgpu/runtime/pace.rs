@@ -5,10 +5,9 @@
 //! - Anything longer is cut. The host times each submission but a short last one, and sizes the next by it.
 //! - A long wait for results casts doubt on all that ran untimed before it. Each such kind is timed at its next use.
 
-use std::{
-    collections::{HashMap, HashSet},
-    ops::Range,
-};
+use std::collections::{HashMap, HashSet};
+
+use super::grid::{Area, Grid};
 
 /// What a submission should take. One that takes several times as long is still safe.
 const TARGET_SECONDS: f64 = 0.1;
@@ -18,6 +17,8 @@ const BRIEF_SECONDS: f64 = 0.005;
 const FIRST_GUESS: f64 = 1e-6;
 /// A kind is trusted with at most this many times more work after each timing.
 const MOST_GROWTH: f64 = 4.0;
+/// A part of a column says less, since it may have only the short workgroups.
+const MOST_GROWTH_WITHIN_A_COLUMN: f64 = 2.0;
 
 /// Dispatches that take about the same time for a unit of work.
 #[derive(Clone, Copy, PartialEq, Eq, Hash)]
@@ -26,19 +27,19 @@ pub struct Kind {
     depth_bits: u32,
 }
 
-/// What a dispatch asks of the device. It can be cut between any two columns of its grid.
+/// What a dispatch asks of the device. Its workgroups are taken column by column of its grid.
 #[derive(Clone, Copy)]
 pub struct Load {
     kind: Kind,
-    columns: usize,
-    column_work: f64,
+    grid: Grid,
+    /// The units of work in a workgroup.
+    depth: f64,
 }
 
 impl Load {
-    /// A workgroup is `depth` units of work.
-    pub fn new(pipeline: usize, columns: usize, rows: usize, depth: usize) -> Self {
+    pub fn new(pipeline: usize, grid: Grid, depth: usize) -> Self {
         let depth = depth.max(1);
-        Self { kind: Kind { pipeline, depth_bits: depth.ilog2() }, columns, column_work: rows as f64 * depth as f64 }
+        Self { kind: Kind { pipeline, depth_bits: depth.ilog2() }, grid, depth: depth as f64 }
     }
 }
 
@@ -46,13 +47,14 @@ impl Load {
 #[derive(Clone, Copy, Default, PartialEq)]
 pub struct Position {
     dispatch: usize,
-    column: usize,
+    /// The workgroups of that dispatch that have been taken.
+    done: usize,
 }
 
-/// Some columns of one dispatch.
+/// Some workgroups of one dispatch.
 pub struct Part {
     pub dispatch: usize,
-    pub columns: Range<usize>,
+    pub area: Area,
 }
 
 /// What one submission takes.
@@ -65,6 +67,7 @@ pub struct Batch {
     pub is_timed: bool,
     /// Whether what was expected of it is a reason that the work is cut.
     made_a_cut: bool,
+    has_part_of_a_column: bool,
     kinds: HashSet<Kind>,
     expected_seconds: f64,
 }
@@ -84,20 +87,22 @@ impl Pace {
     pub fn batch(&self, loads: &[Load], from: Position) -> Batch {
         let mut batch = Batch::default();
         for (dispatch, load) in loads.iter().enumerate().skip(from.dispatch) {
-            let first = if dispatch == from.dispatch { from.column } else { 0 };
-            let left = load.columns - first;
-            let column_seconds = self.unit_seconds(load.kind) * load.column_work;
-            let fitting = ((TARGET_SECONDS - batch.expected_seconds) / column_seconds) as usize;
+            let done = if dispatch == from.dispatch { from.done } else { 0 };
+            let left = load.grid.len() - done;
+            let workgroup_seconds = self.unit_seconds(load.kind) * load.depth;
+            let fitting = ((TARGET_SECONDS - batch.expected_seconds) / workgroup_seconds) as usize;
             if fitting < left && !batch.parts.is_empty() {
-                batch.rest = Some(Position { dispatch, column: first });
+                batch.rest = Some(Position { dispatch, done });
                 break;
             }
-            let taken = fitting.max(1).min(left);
-            batch.parts.push(Part { dispatch, columns: first..first + taken });
+            let area = load.grid.area_after(done, fitting.max(1));
+            let taken = area.len();
+            batch.has_part_of_a_column |= area.rows.len() < load.grid.height;
+            batch.parts.push(Part { dispatch, area });
             batch.kinds.insert(load.kind);
-            batch.expected_seconds += taken as f64 * column_seconds;
+            batch.expected_seconds += taken as f64 * workgroup_seconds;
             if taken < left {
-                batch.rest = Some(Position { dispatch, column: first + taken });
+                batch.rest = Some(Position { dispatch, done: done + taken });
                 break;
             }
         }
@@ -146,7 +151,8 @@ fn correction(batch: &Batch, seconds: f64) -> f64 {
     }
     // Caution costs nothing while the work fits, so it is given up only where it made a cut.
     if ratio < 1.0 && batch.made_a_cut {
-        return ratio.max(1.0 / MOST_GROWTH);
+        let most_growth = if batch.has_part_of_a_column { MOST_GROWTH_WITHIN_A_COLUMN } else { MOST_GROWTH };
+        return ratio.max(1.0 / most_growth);
     }
     1.0
 }
@@ -166,18 +172,23 @@ mod tests {
         is_timed: bool,
     }
 
+    fn load(pipeline: usize, width: usize, height: usize, depth: usize) -> Load {
+        Load::new(pipeline, Grid { width, height }, depth)
+    }
+
     /// Runs the loads on a device that takes `unit_seconds` for each, and then waits for their results.
     fn run(pace: &mut Pace, loads: &[Load], unit_seconds: impl Fn(usize) -> f64) -> Vec<Submission> {
         let mut submissions = Vec::new();
-        let mut columns_done = vec![0; loads.len()];
+        let mut done = vec![0; loads.len()];
         let mut next = Some(Position::default());
         while let Some(from) = next {
             let batch = pace.batch(loads, from);
             let mut seconds = 0.0;
-            for Part { dispatch, columns } in &batch.parts {
-                assert_eq!(columns.start, columns_done[*dispatch]);
-                columns_done[*dispatch] = columns.end;
-                seconds += columns.len() as f64 * loads[*dispatch].column_work * unit_seconds(*dispatch);
+            for Part { dispatch, area } in &batch.parts {
+                let load = loads[*dispatch];
+                assert_eq!(area.columns.start * load.grid.height + area.rows.start, done[*dispatch]);
+                done[*dispatch] += area.len();
+                seconds += area.len() as f64 * load.depth * unit_seconds(*dispatch);
             }
             if batch.is_timed {
                 pace.timed(&batch, seconds + OVERHEAD_SECONDS);
@@ -188,7 +199,7 @@ mod tests {
             submissions.push(Submission { seconds, is_timed: batch.is_timed });
             next = batch.rest;
         }
-        assert!(columns_done.iter().eq(loads.iter().map(|load| &load.columns)));
+        assert!(done.into_iter().eq(loads.iter().map(|load| load.grid.len())));
         submissions
     }
 
@@ -202,12 +213,12 @@ mod tests {
 
     /// Thirty layers of seven kernels.
     fn decode_step() -> Vec<Load> {
-        (0..210).map(|dispatch| Load::new(dispatch % 7, 32, 4, 4096)).collect()
+        (0..210).map(|dispatch| load(dispatch % 7, 32, 4, 4096)).collect()
     }
 
     #[test]
     fn small_work_is_one_untimed_submission_from_the_start() {
-        let small = [Load::new(0, 8, 4, 256), Load::new(1, 0, 1, 0)];
+        let small = [load(0, 8, 4, 256), load(1, 0, 1, 0)];
         assert!(is_one_untimed(&run(&mut Pace::default(), &small, |_| FAST)));
         assert!(is_one_untimed(&run(&mut Pace::default(), &[], |_| FAST)));
     }
@@ -221,14 +232,14 @@ mod tests {
         for _ in 0..100 {
             assert!(is_one_untimed(&run(&mut pace, &decode_step(), |_| FAST)));
             // The long wait for a prompt is no reason to doubt the step.
-            pace.submitted(&pace.batch(&[Load::new(9, 1, 1, 1)], Position::default()));
+            pace.submitted(&pace.batch(&[load(9, 1, 1, 1)], Position::default()));
             pace.waited(10.0 * TARGET_SECONDS);
         }
     }
 
     #[test]
     fn a_long_dispatch_is_cut_to_the_target_after_one_timing() {
-        let submissions = run(&mut Pace::default(), &[Load::new(0, 1000, 4, 1024)], |_| SLOW);
+        let submissions = run(&mut Pace::default(), &[load(0, 1000, 4, 1024)], |_| SLOW);
         assert!(longest(&submissions[1..]) <= TARGET_SECONDS);
         let total: f64 = submissions.iter().map(|submission| submission.seconds).sum();
         assert!(total / submissions.len() as f64 > 0.8 * TARGET_SECONDS);
@@ -244,7 +255,7 @@ mod tests {
 
     #[test]
     fn work_that_grows_unseen_is_timed_after_the_long_wait_for_it() {
-        let attention = [Load::new(0, 100, 4, 128)];
+        let attention = [load(0, 100, 4, 128)];
         let mut pace = Pace::default();
         assert!(is_one_untimed(&run(&mut pace, &attention, |_| FAST)));
         assert!(is_one_untimed(&run(&mut pace, &attention, |_| SLOW)));
@@ -254,14 +265,14 @@ mod tests {
 
     #[test]
     fn one_quick_timing_is_trusted_only_so_far() {
-        let submissions = run(&mut Pace::default(), &[Load::new(0, 10_000, 1, 1000)], |_| FAST);
+        let submissions = run(&mut Pace::default(), &[load(0, 10_000, 1, 1000)], |_| FAST);
         assert!(submissions[1].seconds < 1.1 * MOST_GROWTH * submissions[0].seconds);
     }
 
     #[test]
     fn a_last_dispatch_that_is_expected_to_fill_a_submission_is_not_cut_off_for_ever() {
         // The guess for the second, once it has shrunk enough to fit, leaves no room for the first.
-        let loads = [Load::new(0, 1000, 4, 40_000), Load::new(1, 6144, 4, 256)];
+        let loads = [load(0, 1000, 4, 40_000), load(1, 6144, 4, 256)];
         let mut pace = Pace::default();
         for _ in 0..4 {
             run(&mut pace, &loads, |_| FAST);
@@ -270,8 +281,26 @@ mod tests {
     }
 
     #[test]
-    fn a_column_that_is_longer_than_the_target_runs_alone() {
-        let loads = [Load::new(0, 3, 4, 1 << 20), Load::new(1, 1, 1, 1)];
-        assert_eq!(run(&mut Pace::default(), &loads, |_| SLOW).len(), 4);
+    fn a_column_that_is_longer_than_the_target_is_cut() {
+        let workgroup_seconds = 0.4 * TARGET_SECONDS;
+        let depth = (workgroup_seconds / SLOW) as usize;
+        let submissions = run(&mut Pace::default(), &[load(0, 9, 5, depth)], |_| SLOW);
+        assert!(longest(&submissions[1..]) <= TARGET_SECONDS);
+    }
+
+    #[test]
+    fn a_short_workgroup_at_the_end_of_a_column_does_not_vouch_for_a_whole_one() {
+        let loads = [load(0, 2, 4, (0.9 * TARGET_SECONDS / FIRST_GUESS) as usize)];
+        let mut pace = Pace::default();
+        let last_of_column = pace.batch(&loads, Position { dispatch: 0, done: 3 });
+        pace.timed(&last_of_column, 0.01 * TARGET_SECONDS);
+        let next = pace.batch(&loads, last_of_column.rest.unwrap());
+        assert_eq!(next.parts[0].area.len(), 2);
+    }
+
+    #[test]
+    fn a_workgroup_that_is_longer_than_the_target_runs_alone() {
+        let loads = [load(0, 3, 4, 1 << 20), load(1, 1, 1, 1)];
+        assert_eq!(run(&mut Pace::default(), &loads, |_| SLOW).len(), 3 * 4 + 1);
     }
 }

@@ -19,7 +19,7 @@ pub fn with_entry_point(kernel: Kernel, device: &Device, grid: Grid) -> Kernel {
         .arg("workgroups", workgroups)
         .arg("grid_width", grid.width)
         // It stays the last, for `Launch::starting_at`.
-        .arg("first_column", 0);
+        .arg("first_workgroup", 0);
     match device.subgroup {
         Some(subgroup) => kernel
             .include("runtime/with_subgroups")

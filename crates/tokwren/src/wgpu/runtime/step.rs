@@ -21,7 +21,7 @@ use crate::Result;
 #[derive(Clone)]
 pub struct Launch {
     pub pipeline: Pipeline,
-    /// The last is `first_column`.
+    /// The last is `first_workgroup`.
     pub args: Args,
     /// The bindings of its tensors, and the baton.
     pub storage: Vec<Binding>,
@@ -32,13 +32,13 @@ pub struct Launch {
 
 impl Launch {
     fn load(&self) -> Load {
-        Load::new(self.pipeline.number, self.grid.width, self.grid.height, self.depth)
+        Load::new(self.pipeline.number, self.grid, self.depth)
     }
 
-    /// The same, for a dispatch that leaves out the columns of the grid before this one.
-    fn starting_at(&self, column: usize) -> Self {
+    /// The same, for a dispatch that takes an area of the grid from this workgroup on.
+    fn starting_at(&self, workgroup: usize) -> Self {
         let mut launch = self.clone();
-        launch.args.set_last(column as u32);
+        launch.args.set_last(workgroup as u32);
         launch
     }
 }
@@ -96,7 +96,7 @@ impl Step {
                 if !launch.args.immediate().is_empty() {
                     pass.set_immediates(0, launch.args.immediate());
                 }
-                pass.dispatch_workgroups(part.columns.len() as u32, launch.grid.height as u32, 1);
+                pass.dispatch_workgroups(part.area.columns.len() as u32, part.area.rows.len() as u32, 1);
             }
             queue.tally.end(pass);
             encoder.finish()
@@ -105,10 +105,11 @@ impl Step {
 
     fn dispatch(&self, queue: &Queue, device: &Device, part: &Part) -> Result<(Cow<'_, Launch>, wgpu::BindGroup)> {
         let whole = &self.launches[part.dispatch];
-        if part.columns.start == 0 {
+        let first = whole.grid.first_of(&part.area);
+        if first == 0 {
             return Ok((Cow::Borrowed(whole), self.bind_groups[part.dispatch].clone()));
         }
-        let launch = whole.starting_at(part.columns.start);
+        let launch = whole.starting_at(first);
         let bind_group = bind_groups(queue, device, slice::from_ref(&launch))?.remove(0);
         Ok((Cow::Owned(launch), bind_group))
     }

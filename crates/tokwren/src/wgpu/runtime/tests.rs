@@ -80,7 +80,7 @@ fn matrices_are_kept_if_they_multiply_rightly_and_given_up_if_they_do_not_compil
 fn a_dispatch_that_is_cut_runs_every_workgroup_whether_recorded_or_not() -> Result<()> {
     /// Many workgroups, which do not fill the grid's last row.
     const BYTES: usize = 101 * 4096 + 40;
-    /// The first submissions then take one column each.
+    /// The first submissions then take one workgroup each.
     const VAST_DEPTH: usize = 1 << 20;
     let Some(gpu) = gpu() else { return Ok(()) };
     let runtime = Runtime::new(gpu)?;

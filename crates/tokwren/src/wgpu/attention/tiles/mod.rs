@@ -1,7 +1,7 @@
 //! Launches `matrix.wgsl` or `plain.wgsl`, in which a tile of a sequence's queries shares each read of its keys. For
 //! `decode.wgsl`, a tile is the query heads of one token.
 
-use super::call;
+use super::{call, shape::likely_seen};
 use crate::{
     DType,
     ops::plans::AttentionPlan,
@@ -14,6 +14,9 @@ use crate::{
 /// A tile's keys are never split, so a sequence needs this many queries for its tiles to keep a GPU busy.
 const LEAST_QUERIES: usize = 128;
 const LEAST_QUERIES_ON_MATRICES: usize = 64;
+
+/// About how many times as long a tile takes over a key as the heads of one token do.
+const KEY_WORK: usize = 32;
 
 /// On matrices a thread has eight of a step's scores.
 const MATRIX_KEYS: usize = 2 * FRAGMENT;
@@ -30,7 +33,9 @@ const DECODE_TEAM_LINES: usize = 4;
 /// What a thread holds of longer keys and values takes too many registers.
 pub const MOST_DECODE_DIM: usize = 128;
 
-/// Without matrices a thread has at most this many dimensions of a row.
+/// A workgroup is the least that a submission can be cut to, and without matrices the GPU may be slow.
+const PLAIN_THREADS: usize = 128;
+/// Each has at most this many dimensions of a row.
 const PLAIN_OWN_DIMS: usize = 32;
 const MOST_PLAIN_KEYS: usize = 16;
 /// What a step's keys and values may take of workgroup memory, as f32.
@@ -57,7 +62,8 @@ impl Tiles {
             Some(matrices) => on_matrices(plan, matrices),
             None => plain(plan),
         };
-        call::declare_attending(kernel, plan, Some(self.least_queries))
+        let kernel = call::declare_attending(kernel, plan, Some(self.least_queries));
+        kernel.depth(likely_seen(plan) * KEY_WORK)
     }
 }
 
@@ -68,7 +74,7 @@ pub fn suits_matrices(plan: &AttentionPlan) -> bool {
 
 fn on_matrices(plan: &AttentionPlan, matrices: Matrices) -> Kernel {
     let size = Size { rows: MATRIX_ROWS, keys: MATRIX_KEYS, team_lines: 1 };
-    declare_steps(size.kernel("attention/tiles/matrix", plan), plan, matrices, size)
+    declare_steps(size.kernel("attention/tiles/matrix", plan, THREADS), plan, matrices, size)
 }
 
 /// `decode.wgsl`, but for what it shares with `attend.wgsl`.
@@ -93,8 +99,9 @@ fn declare_steps(kernel: Kernel, plan: &AttentionPlan, matrices: Matrices, size:
 fn plain(plan: &AttentionPlan) -> Kernel {
     let lanes = plan.dim.max(plan.v_dim).div_ceil(PLAIN_OWN_DIMS).next_power_of_two();
     let fitting_keys = PLAIN_BYTES / ((plan.dim + plan.v_dim) * WORD);
-    let size = Size { rows: THREADS / lanes, keys: MOST_PLAIN_KEYS.min(1 << fitting_keys.ilog2()), team_lines: 1 };
-    size.kernel("attention/tiles/plain", plan)
+    let size =
+        Size { rows: PLAIN_THREADS / lanes, keys: MOST_PLAIN_KEYS.min(1 << fitting_keys.ilog2()), team_lines: 1 };
+    size.kernel("attention/tiles/plain", plan, PLAIN_THREADS)
         .constant("KEY_EIGHTS", plan.dim.div_ceil(lanes * VALUES))
         .constant("VALUE_EIGHTS", plan.v_dim.div_ceil(lanes * VALUES))
 }
@@ -124,9 +131,9 @@ impl Size {
     }
 
     /// A kernel that includes `prompts.wgsl`.
-    fn kernel(self, name: &'static str, plan: &AttentionPlan) -> Kernel {
+    fn kernel(self, name: &'static str, plan: &AttentionPlan, threads: usize) -> Kernel {
         let tiles = self.tiles(plan);
-        let kernel = Kernel::new(name, tiles * plan.kv_heads, THREADS);
+        let kernel = Kernel::new(name, tiles * plan.kv_heads, threads);
         self.declare(kernel, plan).arg("tiles", tiles).arg("kv_heads", plan.kv_heads)
     }
 
