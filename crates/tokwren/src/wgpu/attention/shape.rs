@@ -52,7 +52,9 @@ impl Shape {
             least_chunk: device.tuned("attention.least_steps", LEAST_STEPS) * step,
         };
         if shape.cuts_contexts(plan) {
-            let to_fill = filling_workgroups(device) / shape.groups;
+            // One context is cut evenly, and so needs no chunks to spare, which would only be more to join.
+            let workgroups = if plan.tokens == 1 { filling_workgroups(device) / 2 } else { filling_workgroups(device) };
+            let to_fill = workgroups / shape.groups;
             let most = plan.tokens * most_seen(plan).div_ceil(shape.least_chunk);
             shape.chunks = to_fill.min(most);
         }
