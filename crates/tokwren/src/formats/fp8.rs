@@ -29,6 +29,11 @@ pub(crate) fn value(code: u8) -> f32 {
     if code & SIGN_BIT == 0 { magnitude } else { -magnitude }
 }
 
+/// The largest magnitude that any of the codes stands for.
+pub(crate) fn largest_value(codes: &[u8]) -> f32 {
+    value(codes.iter().map(|code| code & !SIGN_BIT).max().unwrap_or(0))
+}
+
 pub(super) fn decode(block: &[u8], weights: &mut [f32]) {
     let block: &Stored = bytemuck::from_bytes(block);
     for (weight, &code) in weights.iter_mut().zip(&block.codes) {

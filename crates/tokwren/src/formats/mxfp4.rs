@@ -120,8 +120,13 @@ fn checked_scale(codes: &[u8; CODE_BYTES], scale: u8) -> Result<u8, Fault> {
 /// A block of zeros is not tiny, though quantising gives it the least scale.
 #[inline]
 fn is_tiny(codes: &[u8; CODE_BYTES], scale: u8) -> bool {
+    scale < LEAST_USUAL_SCALE && !are_zeros(codes)
+}
+
+#[inline]
+pub(crate) fn are_zeros(codes: &[u8; CODE_BYTES]) -> bool {
     const SIGN_BITS: u8 = SIGN_BIT << 4 | SIGN_BIT;
-    scale < LEAST_USUAL_SCALE && codes.iter().any(|byte| byte & !SIGN_BITS != 0)
+    codes.iter().all(|byte| byte & !SIGN_BITS == 0)
 }
 
 #[derive(Clone, Copy)]

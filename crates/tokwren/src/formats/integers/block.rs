@@ -87,12 +87,30 @@ impl Block {
     pub fn decode(&self, coding: Coding, weights: &mut [f32]) {
         let groups = weights.chunks_exact_mut(coding.group).zip(self.codes.chunks_exact(coding.group));
         for (group, (weights, codes)) in groups.enumerate() {
-            let scale = self.header.scale.to_f32() * f32::from(self.factors[group]);
-            let min = self.header.min.to_f32() * f32::from(self.min_factors[group]);
+            let weight_of = self.weights_in(coding, group);
             for (weight, &code) in weights.iter_mut().zip(codes) {
-                *weight = scale * f32::from(coding.value(code)) - min;
+                *weight = weight_of(code);
             }
         }
+    }
+
+    /// The largest magnitude. Values rise with their codes, so it is at the least or the greatest code of some group.
+    pub fn largest_weight(&self, coding: Coding) -> f32 {
+        let mut largest = 0.0_f32;
+        for (group, codes) in self.codes[..coding.block].chunks_exact(coding.group).enumerate() {
+            let weight_of = self.weights_in(coding, group);
+            let least = codes.iter().copied().fold(u8::MAX, u8::min);
+            let greatest = codes.iter().copied().fold(0, u8::max);
+            largest = largest.max(weight_of(least).abs()).max(weight_of(greatest).abs());
+        }
+        largest
+    }
+
+    /// The weight for each code, in one group.
+    fn weights_in(&self, coding: Coding, group: usize) -> impl Fn(u8) -> f32 {
+        let scale = self.header.scale.to_f32() * f32::from(self.factors[group]);
+        let min = self.header.min.to_f32() * f32::from(self.min_factors[group]);
+        move |code| scale * f32::from(coding.value(code)) - min
     }
 }
 

@@ -3,8 +3,10 @@
 use super::{
     call::Call,
     groups::Groups,
-    matrix,
-    narrow::{self, Narrowed},
+    matrix::{
+        self,
+        narrow::{self, Narrowed},
+    },
     path::{Method, Path},
     pieces, sort_slots, stream, tiled,
 };

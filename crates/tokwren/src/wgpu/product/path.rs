@@ -4,15 +4,13 @@ use super::{groups::all_slots, matrix};
 use crate::{
     DType,
     ops::plans::ProductPlan,
-    wgpu::runtime::{Device, Matrices},
+    wgpu::runtime::{Device, Matrices, matrices::FRAGMENT},
 };
 
 /// The most slots in a group that streams its weights.
 const MOST_STREAMED: usize = 4;
-/// Past this many slots for an expert, any tiles are faster than streaming it again and again.
+/// Past this many slots for an expert, tiles of f32 are faster than streaming it again and again.
 const MOST_STREAMED_PER_EXPERT: usize = 32;
-/// Past this many, matrices are taken too, if their tiles are enough to keep a GPU busy.
-const MOST_STREAMED_BESIDE_MATRICES: usize = 8;
 /// The slots in a tile of f32.
 const TILED: usize = 64;
 
@@ -32,41 +30,53 @@ pub struct Path {
 impl Path {
     pub fn choose(device: &Device, plan: &ProductPlan) -> Self {
         let per_expert = all_slots(plan).div_ceil(plan.weights.experts);
+        let streamed = per_expert.next_power_of_two().min(MOST_STREAMED);
         let has_many = per_expert > device.tuned("product.most_streamed", MOST_STREAMED_PER_EXPERT);
         if let Some(matrices) = device.matrices
             && plan.precision != DType::F32
+            && (has_many || cost_on_matrices(device, matrices, plan) < cost_of_streaming(plan, streamed))
         {
-            let group_size = matrix_group(device, plan, per_expert);
-            let has_enough = per_expert > MOST_STREAMED_BESIDE_MATRICES;
-            if has_many || (has_enough && tiles(plan, group_size) >= busy_tiles(device)) {
-                return Self { method: Method::Matrix(matrices), group_size };
-            }
+            return Self { method: Method::Matrix(matrices), group_size: matrix::group_size(device, plan) };
         }
         if has_many {
             return Self { method: Method::Tiled, group_size: TILED };
         }
-        Self { method: Method::Stream, group_size: per_expert.next_power_of_two().min(MOST_STREAMED) }
+        Self { method: Method::Stream, group_size: streamed }
     }
 }
 
-/// A larger group decodes each weight for more slots, and a smaller one makes more tiles.
-fn matrix_group(device: &Device, plan: &ProductPlan, per_expert: usize) -> usize {
-    // Routing is uneven, and an expert with one slot more than a group takes two.
-    let spare = if plan.weights.experts > 1 { per_expert / 4 } else { 0 };
-    let mut size = (per_expert + spare).next_power_of_two().min(matrix::MOST_GROUP);
-    if size == matrix::MOST_GROUP && tiles(plan, size) <= busy_tiles(device) / 2 {
-        size /= 2;
+// A cost counts in the time that it takes to stream one weight for one slot.
+
+/// The share of that which is decoding, and so is paid once for a whole group.
+const DECODING: f64 = 0.7;
+/// Of the dispatch that narrows the inputs, and of the last tiles, which leave most of a GPU idle.
+const COST_OF_STARTING: f64 = 25e6;
+
+fn cost_of_streaming(plan: &ProductPlan, group_size: usize) -> f64 {
+    let slots = all_slots(plan);
+    let mut groups = slots.div_ceil(group_size) as f64;
+    if plan.weights.experts > 1 {
+        // On average, an expert's last group lacks this much.
+        groups += used_experts(plan) * (group_size - 1) as f64 / (2 * group_size) as f64;
     }
-    device.tuned("matrix.group", size).next_power_of_two().clamp(matrix::LEAST_GROUP, matrix::MOST_GROUP)
+    groups * expert_weights(plan) * (DECODING + (1.0 - DECODING) * group_size as f64)
 }
 
-/// If the slots are spread evenly over the experts.
-fn tiles(plan: &ProductPlan, group_size: usize) -> usize {
-    let groups = all_slots(plan).div_ceil(group_size).max(plan.weights.experts);
-    groups * plan.weights.rows.div_ceil(matrix::TILE_ROWS)
+/// For a few slots of each expert, which cost no less than a whole fragment.
+fn cost_on_matrices(device: &Device, matrices: Matrices, plan: &ProductPlan) -> f64 {
+    // Apple's matrices, which are the small ones, multiply no faster than its threads do.
+    let per_weight = if matrices.side == FRAGMENT { 1.5 } else { 4.0 };
+    let per_weight = per_weight * device.tuned("matrix.cost", 1) as f64;
+    used_experts(plan) * expert_weights(plan) * per_weight + COST_OF_STARTING
 }
 
-/// A tile takes most of a core's workgroup memory and registers, so this is about one for each core of a large GPU.
-fn busy_tiles(device: &Device) -> usize {
-    device.workgroups() / 16
+fn expert_weights(plan: &ProductPlan) -> f64 {
+    plan.weights.rows as f64 * plan.weights.columns as f64
+}
+
+/// How many experts have a slot, if each slot takes any of them.
+fn used_experts(plan: &ProductPlan) -> f64 {
+    let experts = plan.weights.experts as f64;
+    let unused_share = (1.0 - 1.0 / experts).powf(all_slots(plan) as f64);
+    experts * (1.0 - unused_share)
 }

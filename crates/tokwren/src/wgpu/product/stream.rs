@@ -13,7 +13,8 @@ pub fn lanes(device: &Device, call: Call) -> usize {
     let weights = &call.plan.weights;
     let teams = call.groups.count * weights.rows.div_ceil(OCTET);
     let filling_threads = device.tuned("stream.fill", call.piece.decoder.fill) * device.workgroups();
-    let wanted = filling_threads.div_ceil(teams).max(USUAL_SUBGROUP);
+    // Each member adds to a thread's registers, and to the sums that a team must add up.
+    let wanted = filling_threads.div_ceil(teams * call.groups.size).max(USUAL_SUBGROUP);
     let useful = weights.columns.div_ceil(VALUES);
     wanted.min(useful).next_power_of_two().clamp(LEAST_LANES, LEAST_THREADS)
 }

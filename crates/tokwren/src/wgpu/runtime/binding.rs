@@ -40,7 +40,11 @@ pub fn bind_tensors(device: &Device, buffers: &Buffers, kernel: &Kernel) -> Resu
     for tensor in &kernel.tensors {
         tensors.push(bind(device, buffers, kernel, tensor)?);
     }
-    mark_writable(&mut tensors);
+    if kernel.loads_ahead {
+        tensors.iter_mut().for_each(|tensor| tensor.form.writable = true);
+    } else {
+        mark_writable(&mut tensors);
+    }
     Ok(tensors)
 }
 

@@ -78,6 +78,7 @@ pub struct Kernel {
     /// A power of two.
     pub threads: usize,
     pub depth: usize,
+    pub loads_ahead: bool,
     pub includes: Vec<&'static str>,
     pub constants: Vec<(&'static str, Constant)>,
     pub args: Vec<(&'static str, Argument)>,
@@ -91,6 +92,7 @@ impl Kernel {
             workgroups,
             threads,
             depth: threads,
+            loads_ahead: false,
             includes: Vec::new(),
             constants: Vec::new(),
             args: Vec::new(),
@@ -102,6 +104,13 @@ impl Kernel {
     /// by it. A kernel whose workgroups are all short need not say.
     pub fn depth(mut self, depth: usize) -> Self {
         self.depth = depth;
+        self
+    }
+
+    /// For a kernel whose loads must go out before a barrier, though they are used after it. NVIDIA's compiler moves a
+    /// load of read-only memory down to its first use, so all inputs are then bound as writable.
+    pub fn loading_ahead(mut self) -> Self {
+        self.loads_ahead = true;
         self
     }
 

@@ -29,6 +29,23 @@ pub struct Input {
     pub width: usize,
 }
 
+impl Input {
+    pub fn declare(self, kernel: Kernel) -> Kernel {
+        kernel.input(self.name, self.view, self.width)
+    }
+}
+
+/// How the size of each row's weights is learnt, so that they can be fitted to f16 for matrices.
+#[derive(Clone, Copy)]
+pub enum RowSizes {
+    /// It was found when they were packed, and this has its exponent.
+    Packed(Input),
+    /// It follows from the row's largest scale.
+    InScales,
+    /// Only the weights themselves tell.
+    Unknown,
+}
+
 /// Some weights, and the shader that decodes them.
 #[derive(Clone)]
 pub struct Decoder {
@@ -38,6 +55,7 @@ pub struct Decoder {
     pub operands: &'static str,
     pub constants: Vec<(&'static str, Constant)>,
     pub inputs: Vec<Input>,
+    pub row_sizes: RowSizes,
     /// The rows that one index of the inputs' second axis stands for: one, or an octet.
     pub rows_per_index: usize,
     /// How many streaming threads keep the memory busy, for each of the workgroups that fill the device.
@@ -50,7 +68,7 @@ impl Decoder {
             kernel = kernel.constant(name, value);
         }
         for input in &self.inputs {
-            kernel = kernel.input(input.name, input.view, input.width);
+            kernel = input.declare(kernel);
         }
         kernel.include(self.shader)
     }
@@ -78,6 +96,9 @@ impl Decoder {
         let mut narrowed = self.clone();
         for input in &mut narrowed.inputs {
             input.view = input.view.narrowed(axis, range.clone());
+        }
+        if let RowSizes::Packed(exponents) = &mut narrowed.row_sizes {
+            exponents.view = exponents.view.narrowed(axis, range);
         }
         narrowed
     }

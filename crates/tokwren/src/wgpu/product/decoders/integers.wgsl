@@ -2,10 +2,12 @@
 //
 // A code becomes a float in two instructions, and with no conversion, which is slow. A mask keeps its bits where they
 // lie in a mantissa, under the exponent that makes their last place worth one. A subtraction takes the leading one off.
+// Codes in pairs are quicker still: a shift and a mask make two of them f16s, which the device widens.
 //
 // Constants
 //   CODE_BITS          the bits of a code, as it is packed
 //   ZERO               the code that stands for zero
+//   IN_PAIRS           whether a word has the even columns in its lower half, and the odd ones in its upper
 //   HAS_TABLE, TABLE   whether a code stands for an entry of this table instead
 //   HAS_MINS           whether headers and factors have a second half, for the minimum
 //   BLOCK              the columns that share a header
@@ -87,8 +89,17 @@ fn linear_value(row: Fetched, index: u32) -> f32 {
   return bitcast<f32>(window & (leading_one | code_mask)) - bitcast<f32>(at_zero);
 }
 
+// Codes in pairs are too small by this much, as subnormal f16s.
+const F16_SHORTFALL = 0x1p20f;
+
+fn paired_values(codes: u32) -> Values {
+  const PLACES = 0x00f000f0u;
+  return widen_f16(raw_4(vec4(codes << 4u, codes, codes >> 4u, codes >> 8u) & vec4(PLACES)));
+}
+
 // Rows are whole blocks, so all columns exist or none does.
 fn decode(row: Fetched, count: i32) -> Values {
+  if IN_PAIRS { return paired_values(row.codes); }
   var values: Values;
   if HAS_TABLE {
     @unroll for i in VALUES { values[i / QUAD][i % QUAD] = looked_up(row.codes, i); }
@@ -106,5 +117,5 @@ fn term_of(row: Fetched, term: u32) -> f32 {
   return float * f32(extractBits(bitcast<i32>(factors), term * BYTE_BITS, BYTE_BITS));
 }
 
-fn scale_of(row: Fetched) -> f32 { return term_of(row, 0u); }
+fn scale_of(row: Fetched) -> f32 { return term_of(row, 0u) * select(1.0, F16_SHORTFALL, IN_PAIRS); }
 fn min_of(row: Fetched) -> f32 { return term_of(row, 1u); }

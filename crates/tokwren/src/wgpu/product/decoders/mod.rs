@@ -10,7 +10,7 @@ mod mxfp4;
 mod plain;
 mod planes;
 
-pub use self::decoder::{Decoder, OCTET};
+pub use self::decoder::{Decoder, OCTET, RowSizes};
 use crate::{
     Result,
     formats::{self, Blocks, Format, Shape},

@@ -1,14 +1,14 @@
 //! Packs MXFP4 weights for `mxfp4.wgsl`, so that three loads give a thread eight columns of an octet of rows.
 
 use super::{
-    decoder::{Decoder, OCTET, USUAL_OPERANDS},
+    decoder::{Decoder, USUAL_OPERANDS},
     planes::{self, Plane},
 };
 use crate::{
     Result,
     formats::{
         Shape,
-        mxfp4::{BLOCK, Tensors},
+        mxfp4::{BLOCK, Tensors, are_zeros},
     },
     weights::Packed,
     wgpu::runtime::{VALUES, WORD},
@@ -16,6 +16,8 @@ use crate::{
 
 /// The shader has a slower way for scale bytes above this.
 const HIGHEST_USUAL_SCALE: u8 = 240;
+/// A code in an f16 is too small by two to this power. Without high scales, the stored ones make up for that.
+const SHORTFALL_BITS: u32 = 14;
 
 /// For each pair of columns, how far below their places in two f16s its magnitudes lie in a word, and its signs.
 const MAGNITUDE_SHIFTS: [u32; 4] = [0, 3, 6, 9];
@@ -29,22 +31,22 @@ pub const PLANES: [Plane; 2] = [
 pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
     let has_high_scales = packed.largest_scale > HIGHEST_USUAL_SCALE;
     Ok(Decoder {
-        shader: "product/decoders/mxfp4",
         operands: if has_high_scales { USUAL_OPERANDS } else { "product/decoders/mxfp4_operands" },
         constants: vec![("HAS_HIGH_SCALES", has_high_scales.into())],
-        inputs: planes::inputs(&PLANES, shape, packed.address)?,
-        rows_per_index: OCTET,
-        fill: planes::fill(shape),
+        ..planes::decoder("product/decoders/mxfp4", &PLANES, shape, packed.address)?
     })
 }
 
 pub fn pack(tensors: Tensors, write: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
+    let bias = if tensors.largest_scale > HIGHEST_USUAL_SCALE { 0 } else { SHORTFALL_BITS };
     let push_row = |expert, row, [codes, scales]: &mut [Vec<u32>; 2]| {
         for block in 0..tensors.shape.columns / BLOCK {
             let (block_codes, scale) = tensors.block(expert, row, block);
             let (words, _) = block_codes.as_chunks::<WORD>();
             codes.extend(words.iter().copied().map(scattered));
-            scales.push(scale.into());
+            // Zeros may come with any scale, and on matrices a row's largest must be that of its largest weights.
+            let scale = if are_zeros(&block_codes) { 0 } else { scale };
+            scales.push(u32::from(scale) + bias);
         }
     };
     planes::pack(PLANES, tensors.shape, push_row, write)

@@ -19,10 +19,12 @@ const SHORTFALL_BITS = 14u;
 const F16_SHORTFALL = f32(1u << SHORTFALL_BITS);
 // A higher one cannot make up for that.
 const HIGHEST_USUAL_SCALE = 240u;
+// What mxfp4.rs has added to every scale.
+const SCALE_BIAS = select(SHORTFALL_BITS, 0u, HAS_HIGH_SCALES);
 
 struct Fetched {
   codes: u32,
-  // The exponent's byte.
+  // The exponent's byte, with SCALE_BIAS.
   scale: u32,
 }
 
@@ -49,20 +51,31 @@ fn row_of(loads: Loads, quad: u32, row: u32) -> Fetched {
   return Fetched(word_with_entry(loads.codes, WORD_BYTES, quad, row), scales & 0xffu);
 }
 
-// These two give a word of two f16s for each pair of columns. mxfp4.rs has the same shifts.
-fn magnitudes_in(codes: u32) -> vec4u { return (vec4(codes) << vec4u(0, 3, 6, 9)) & vec4(0x0e000e00u); }
-fn signs_in(codes: u32) -> vec4u { return (vec4(codes) << vec4u(0, 3, 1, 2)) & vec4(0x80008000u); }
+// Moves a pair's bits up to their places in two f16s. mxfp4.rs has the same shifts.
+fn pair_in(codes: u32, magnitude_shift: u32, sign_shift: u32) -> u32 {
+  const MAGNITUDES = 0x0e000e00u;
+  const SIGNS = 0x80008000u;
+  if magnitude_shift == sign_shift { return (codes << sign_shift) & (MAGNITUDES | SIGNS); }
+  // One product makes both shifts. What else it gives lies too low to carry into them.
+  let own = codes & ((MAGNITUDES >> magnitude_shift) | (SIGNS >> sign_shift));
+  return (own * ((1u << magnitude_shift) | (1u << sign_shift))) & (MAGNITUDES | SIGNS);
+}
+
+// Eight codes as f16s, which are too small by F16_SHORTFALL.
+fn halves_in(codes: u32) -> vec4u {
+  return vec4(pair_in(codes, 0u, 0u), pair_in(codes, 3u, 3u), pair_in(codes, 6u, 1u), pair_in(codes, 9u, 2u));
+}
 
 fn has_high_scale(row: Fetched) -> bool { return HAS_HIGH_SCALES && row.scale > HIGHEST_USUAL_SCALE; }
 
 // Rows are whole blocks, so all columns exist or none does, and any code is finite.
 fn decode(row: Fetched, count: i32) -> Values {
-  let values = widen_f16(raw_4(magnitudes_in(row.codes) | signs_in(row.codes)));
+  let values = widen_f16(raw_4(halves_in(row.codes)));
   return values * select(1.0, F16_SHORTFALL, has_high_scale(row));
 }
 
 fn scale_of(row: Fetched) -> f32 {
-  let exponent = row.scale + select(SHORTFALL_BITS, 0u, has_high_scale(row));
+  let exponent = row.scale + select(SHORTFALL_BITS - SCALE_BIAS, 0u, has_high_scale(row));
   return bitcast<f32>(exponent << MANTISSA_BITS);
 }
 

@@ -9,18 +9,13 @@
 
 use rayon::prelude::*;
 
-use super::decoder::{Input, OCTET, USUAL_FILL};
+use super::decoder::{Decoder, Input, OCTET, RowSizes, USUAL_FILL, USUAL_OPERANDS};
 use crate::{
     DType, Result,
     formats::Shape,
     layout::RawView,
     wgpu::runtime::{STAGED_BYTES, VECTOR_BYTES, WORD, pieces},
 };
-
-/// A [`Decoder`](super::Decoder)'s `fill`. A token's experts are faster with twice the threads of a dense matrix.
-pub fn fill(shape: Shape) -> usize {
-    if shape.experts > 1 { 2 * USUAL_FILL } else { USUAL_FILL }
-}
 
 #[derive(Clone, Copy)]
 pub struct Plane {
@@ -30,6 +25,20 @@ pub struct Plane {
     pub columns: usize,
     /// Zero where a format does without the plane, which then reads as zeros.
     pub entry_bytes: usize,
+}
+
+/// The last plane of every format whose scales do not tell how large its weights are. It has a signed byte for each
+/// row, whose weights are divided by two to that power on matrices.
+pub const EXPONENTS: Plane = Plane { name: "exponents", columns: usize::MAX, entry_bytes: 1 };
+
+/// The entry of [`EXPONENTS`] for a row with this largest magnitude. It is `fitting_exponent` of `scaling.wgsl`.
+pub fn exponent_entry(largest: f32) -> u32 {
+    const MANTISSA_BITS: u32 = 23;
+    const BIAS: i32 = 127;
+    const FITTED: i32 = 14;
+    const LEAST: i32 = -126;
+    let exponent = (largest.to_bits() >> MANTISSA_BITS) as i32 - BIAS;
+    (exponent - FITTED).max(LEAST) as u32
 }
 
 impl Plane {
@@ -92,8 +101,8 @@ pub fn packed_bytes(planes: &[Plane], shape: Shape) -> usize {
     planes.iter().map(|plane| plane.bytes(shape)).sum()
 }
 
-/// A tensor of words for each plane, of weights that were packed at `address`.
-pub fn inputs(planes: &[Plane], shape: Shape, mut address: usize) -> Result<Vec<Input>> {
+/// A decoder with no constants, of weights that were packed at `address`. Each plane is a tensor of words.
+pub fn decoder(shader: &'static str, planes: &[Plane], shape: Shape, mut address: usize) -> Result<Decoder> {
     let mut inputs = Vec::new();
     for plane in planes {
         let words = [shape.experts, octets_per_expert(shape), plane.parts(), plane.part_bytes(shape) / WORD];
@@ -101,7 +110,19 @@ pub fn inputs(planes: &[Plane], shape: Shape, mut address: usize) -> Result<Vec<
         inputs.push(Input { name: plane.name, view, width: plane.load_bytes() / WORD });
         address += plane.bytes(shape);
     }
-    Ok(inputs)
+    let exponents = inputs.pop_if(|input| input.name == EXPONENTS.name);
+    let row_sizes = exponents.map_or(RowSizes::InScales, RowSizes::Packed);
+    // A token's experts are faster with twice the threads of a dense matrix.
+    let fill = if shape.experts > 1 { 2 * USUAL_FILL } else { USUAL_FILL };
+    Ok(Decoder {
+        shader,
+        operands: USUAL_OPERANDS,
+        constants: Vec::new(),
+        inputs,
+        row_sizes,
+        rows_per_index: OCTET,
+        fill,
+    })
 }
 
 /// Packs a bounded number of bytes at a time, and gives `write` each piece with its offset.

@@ -39,7 +39,7 @@ pub fn kernel(plan: &ProductPlan, narrowed: Narrowed) -> Kernel {
     let own_slots = plan.x.shape()[1];
     let columns = plan.weights.columns;
     let threads = columns.div_ceil(VALUES).next_power_of_two().clamp(USUAL_SUBGROUP, LEAST_THREADS);
-    Kernel::new("product/narrow", plan.tokens() * own_slots, threads)
+    Kernel::new("product/matrix/narrow", plan.tokens() * own_slots, threads)
         .depth(columns)
         .arg("slots", own_slots)
         .arg("columns", columns)
