@@ -12,7 +12,8 @@ use super::{
 use crate::{
     host::{
         array::Array,
-        matrix::{Matrix, MatrixShape, WeightFormat},
+        matrix::{Matrix, MatrixShape, Stored, WeightFormat, blocks::Blocks},
+        random::normal,
     },
     problems::{
         look_up::LookUp,
@@ -55,6 +56,27 @@ fn extreme_scales(rng: &mut Rng, format: WeightFormat, tokens: usize, spread: f6
     let columns = odd_columns(format, 512);
     let x = Array::normal(rng, DType::F16, &[tokens, columns], 1.0);
     let weights = Matrix::with_spread(rng, format, MatrixShape::dense(40, columns), spread);
+    Product { out: DType::F32, ..Product::new(x, weights) }
+}
+
+/// Rows whose sizes span all those scales. Each size has a block of columns to itself, which a token picks out: the
+/// others' results would hide its errors.
+fn uneven_rows(rng: &mut Rng, format: Format) -> Product {
+    const SPREADS: [f64; 5] = [2e-4, 2e-2, 2.0, 2e2, 2e4];
+    let block = format.block_weights();
+    let shape = MatrixShape::dense(43, SPREADS.len() * block);
+    let mut bytes = Vec::new();
+    for row in 0..shape.rows {
+        let size = row % SPREADS.len();
+        let mut blocks = vec![vec![0; format.bytes(block)]; SPREADS.len()];
+        blocks[size] = Blocks::random(rng, format, 1, block, SPREADS[size]).bytes;
+        bytes.extend(blocks.concat());
+    }
+    let x = Array::from_fn(DType::F16, &[70, shape.columns], |index| {
+        let picked_size = index / shape.columns % SPREADS.len();
+        if index % shape.columns / block == picked_size { normal(rng) } else { 0.0 }
+    });
+    let weights = Matrix { shape, stored: Stored::Blocks(Blocks { format, bytes }) };
     Product { out: DType::F32, ..Product::new(x, weights) }
 }
 
@@ -110,6 +132,7 @@ fn add_format<B: Backend>(suite: &mut Suite<B>, blocks: Format) {
         suite.case(name(&format!("tiny-scales-{tokens}")), move |rng| extreme_scales(rng, format, tokens, 2e-4));
         suite.case(name(&format!("huge-scales-{tokens}")), move |rng| extreme_scales(rng, format, tokens, 2e4));
     }
+    suite.case(name("uneven-rows"), move |rng| uneven_rows(rng, blocks));
     suite.case(name("nan-token"), move |rng| product::nan_token(rng, 5, format));
     suite.case(name("experts-1-token"), move |rng| {
         let shape = Shape { tokens: 1, experts: 8, top_k: 4, hidden: 512, intermediate: 256 };
@@ -124,6 +147,11 @@ fn add_format<B: Backend>(suite: &mut Suite<B>, blocks: Format) {
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
     for &format in Format::ALL {
         add_format(suite, format);
+    }
+    // Enough weights that a GPU's matrices pay for so few tokens.
+    for (format, tokens) in [(WeightFormat::Blocks(Format::Q4K), 7), (WeightFormat::BF16, 13)] {
+        let shape = DenseShape { tokens, rows: 2900, columns: odd_columns(format, 4100) };
+        suite.case(format!("formats/{format}/few-tokens-many-weights"), move |rng| layer(rng, format, shape));
     }
     suite.case("formats/bf16/embedding-f32", |rng| look_up(rng, WeightFormat::BF16, DType::F32));
 }
