@@ -30,6 +30,7 @@ pub(crate) fn value(code: u8) -> f32 {
 }
 
 /// The largest magnitude that any of the codes stands for.
+#[cfg(feature = "wgpu")]
 pub(crate) fn largest_value(codes: &[u8]) -> f32 {
     value(codes.iter().map(|code| code & !SIGN_BIT).max().unwrap_or(0))
 }

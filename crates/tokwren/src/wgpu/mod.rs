@@ -64,7 +64,8 @@ impl Wgpu {
     ///
     /// Request the device with its adapter's limits, since wgpu's defaults are too low, and with `Features::SUBGROUP`
     /// where the adapter has it, which is much faster. Prompts are much faster again with `SHADER_F16` and
-    /// `EXPERIMENTAL_COOPERATIVE_MATRIX`.
+    /// `EXPERIMENTAL_COOPERATIVE_MATRIX`. On NVIDIA's GPUs they are faster still with [`Self::new`], which opens a
+    /// queue that cannot draw.
     pub fn from_device(device: wgpu::Device, queue: wgpu::Queue) -> Result<Self> {
         Self::on(Gpu::new(device, queue)?)
     }

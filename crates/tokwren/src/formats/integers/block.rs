@@ -95,6 +95,7 @@ impl Block {
     }
 
     /// The largest magnitude. Values rise with their codes, so it is at the least or the greatest code of some group.
+    #[cfg(feature = "wgpu")]
     pub fn largest_weight(&self, coding: Coding) -> f32 {
         let mut largest = 0.0_f32;
         for (group, codes) in self.codes[..coding.block].chunks_exact(coding.group).enumerate() {
@@ -211,6 +212,32 @@ fn for_each_field<const BITS: usize, const RUN: usize>(bytes: &[u8], to: &mut [u
         for (place, to) in to.iter_mut().enumerate() {
             for (to, byte) in to.iter_mut().zip(run) {
                 put(to, byte >> (place * BITS) & ((1 << BITS) - 1));
+            }
+        }
+    }
+}
+
+#[cfg(all(test, feature = "wgpu"))]
+mod tests {
+    use super::*;
+    use crate::formats::{Decoder, Format};
+
+    #[test]
+    fn the_largest_weight_is_that_of_the_decoded_block() {
+        for format in Format::ALL {
+            let Decoder::Integers(spec) = format.decoder() else { continue };
+            for seed in 0..20_usize {
+                let mixed = |index: usize| ((index + 1) * (2 * seed + 1) * 40_503) >> 7;
+                let block = Block {
+                    header: Header { scale: f16::from_f32(-0.3), min: f16::from_f32(seed as f32) },
+                    codes: std::array::from_fn(|index| (mixed(index) % (1 << spec.coding.bits)) as u8),
+                    factors: std::array::from_fn(|index| mixed(index) as i8),
+                    min_factors: std::array::from_fn(|index| (mixed(index) % 64) as u8),
+                };
+                let mut weights = vec![0.0_f32; spec.coding.block];
+                block.decode(spec.coding, &mut weights);
+                let largest = weights.into_iter().map(f32::abs).fold(0.0, f32::max);
+                assert_eq!(block.largest_weight(spec.coding), largest, "{format}");
             }
         }
     }

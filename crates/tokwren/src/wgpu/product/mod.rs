@@ -17,4 +17,6 @@ mod path;
 pub mod pieces;
 mod sort_slots;
 mod stream;
+#[cfg(test)]
+mod tests;
 mod tiled;

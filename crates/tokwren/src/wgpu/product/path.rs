@@ -36,7 +36,7 @@ impl Path {
             && plan.precision != DType::F32
             && (has_many || cost_on_matrices(device, matrices, plan) < cost_of_streaming(plan, streamed))
         {
-            return Self { method: Method::Matrix(matrices), group_size: matrix::group_size(device, plan) };
+            return Self { method: Method::Matrix(matrices), group_size: matrix::group_size(device, matrices, plan) };
         }
         if has_many {
             return Self { method: Method::Tiled, group_size: TILED };

@@ -65,6 +65,23 @@ impl Device {
         })
     }
 
+    /// A device that may not be at hand, for tests of the launchers' rules.
+    #[cfg(test)]
+    pub fn imagined(workgroup_bytes: usize, matrices: Option<Matrices>) -> Self {
+        Self {
+            subgroup: None,
+            matrices,
+            most_threads: LEAST_THREADS,
+            workgroup_bytes,
+            grid_width: u16::MAX.into(),
+            buffer_bytes: MOST_BINDING_BYTES,
+            binding_bytes: MOST_BINDING_BYTES,
+            alignment: WIDEST,
+            most_immediate_bytes: 0,
+            overrides: Overrides::default(),
+        }
+    }
+
     /// A chosen value, unless it is overridden by `name`.
     pub fn tuned(&self, name: &str, chosen: usize) -> usize {
         self.overrides.get(name).unwrap_or(chosen)

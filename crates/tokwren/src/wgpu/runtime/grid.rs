@@ -5,8 +5,8 @@ use std::ops::Range;
 use super::{device::Device, kernel::Kernel};
 use crate::{Result, error::require};
 
-/// A long dispatch is taken column by column. With several rows, each part has workgroups from all along the line, so its
-/// time says what the next will take, though a prompt's first tokens see few keys and the last groups may be empty.
+/// A long dispatch is taken column by column. With several rows, each part has workgroups from all along the line, so
+/// its time says what the next will take, though a prompt's first tokens see few keys and the last groups may be empty.
 const LEAST_ROWS: usize = 4;
 
 /// It may end with workgroups to spare, which do nothing.

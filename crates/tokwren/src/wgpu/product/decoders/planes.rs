@@ -182,3 +182,18 @@ fn pack_octet<const N: usize>(
         }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_exponent_fits_a_signed_byte_and_brings_its_row_just_within_f16() {
+        for largest in [1e-33, 0.02, 1.0, 1.999, 65_504.0, f32::MAX] {
+            let exponent = exponent_entry(largest) as i8;
+            let fitted = f64::from(largest) / 2_f64.powi(exponent.into());
+            assert!((16_384.0..32_768.0).contains(&fitted), "{largest} becomes {fitted}");
+        }
+        assert_eq!(exponent_entry(0.0) as i8, -126);
+    }
+}

@@ -1,5 +1,5 @@
-//! Products on cooperative matrices. `narrow` makes the inputs f16, and then `tile.wgsl` multiplies, in the `shape` that
-//! suits the call.
+//! Products on cooperative matrices. `narrow` makes the inputs f16, and then `tile.wgsl` multiplies, in the `shape`
+//! that suits the call.
 
 pub mod narrow;
 mod shape;

@@ -46,10 +46,7 @@ pub struct Shape {
 
 impl Shape {
     pub fn choose(device: &Device, matrices: Matrices, plan: &ProductPlan, group_size: usize) -> Self {
-        let threads = THREADS * SUBGROUPS / matrices.subgroups;
-        let is_short = is_small(device) && threads < THREADS;
-        let part_columns = if is_short { LONG_PART / 2 } else { LONG_PART };
-        let mut shape = Self { threads, group_size, parts: 1, part_columns };
+        let mut shape = Self::in_one_part(device, matrices, group_size);
         let most_parts = most_parts(group_size).min(device.tuned("matrix.parts", SUBGROUPS));
         while tiles(plan, group_size) * shape.parts < filling_tiles(device, group_size) {
             let finer = Self { parts: 2 * shape.parts, ..shape };
@@ -59,6 +56,14 @@ impl Shape {
             shape = finer;
         }
         shape
+    }
+
+    fn in_one_part(device: &Device, matrices: Matrices, group_size: usize) -> Self {
+        let threads = THREADS * SUBGROUPS / matrices.subgroups;
+        // With more threads, a short step would not have a quad of rows for each team to load.
+        let is_short = is_small(device) && threads < THREADS;
+        let part_columns = if is_short { LONG_PART / 2 } else { LONG_PART };
+        Self { threads, group_size, parts: 1, part_columns }
     }
 
     pub fn rows(self) -> usize {
@@ -86,15 +91,21 @@ impl Shape {
 }
 
 /// The most slots in a group. A larger one decodes each weight for more slots, and a smaller one makes more tiles.
-pub fn group_size(device: &Device, plan: &ProductPlan) -> usize {
+pub fn group_size(device: &Device, matrices: Matrices, plan: &ProductPlan) -> usize {
     let per_expert = all_slots(plan).div_ceil(plan.weights.experts);
     // Routing is uneven, and an expert with one slot more than a group takes two. This is two standard deviations.
     let spare = if plan.weights.experts > 1 { (4 * per_expert).isqrt() } else { 0 };
-    let mut size = size_for(per_expert + spare, if is_small(device) { SUBGROUP_MEMBERS } else { MOST_MEMBERS });
+    let mut size = size_for(per_expert + spare, most_members(device, matrices));
     while size > LEAST_CUT_GROUP && tiles(plan, size) * most_parts(size) < filling_tiles(device, size) {
         size = size_for(per_expert + spare, size.next_power_of_two() / 2);
     }
     size_for(device.tuned("matrix.group", size), MOST_MEMBERS)
+}
+
+fn most_members(device: &Device, matrices: Matrices) -> usize {
+    let most = if is_small(device) { SUBGROUP_MEMBERS } else { MOST_MEMBERS };
+    let fits = |&size: &usize| size <= most && Shape::in_one_part(device, matrices, size).fits(device);
+    GROUP_SIZES.into_iter().rfind(fits).unwrap_or(LEAST_CUT_GROUP)
 }
 
 /// A thread holds its share of a step's inputs in registers.
@@ -123,4 +134,36 @@ fn tiles(plan: &ProductPlan, group_size: usize) -> usize {
 fn filling_tiles(device: &Device, group_size: usize) -> usize {
     let filling = if group_size <= FRAGMENT { device.workgroups() / 2 } else { device.workgroups() / 10 };
     device.tuned("matrix.filling", filling)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::wgpu::{
+        product::tests::plan,
+        runtime::{QUAD, VALUES},
+    };
+
+    fn assert_sound(device: &Device, matrices: Matrices, plan: &ProductPlan) {
+        let shape = Shape::choose(device, matrices, plan, group_size(device, matrices, plan));
+        assert!(shape.fits(device), "{shape:?} in {} bytes", device.workgroup_bytes);
+        assert!(shape.parts * shape.member_shares() <= SUBGROUPS, "{shape:?}");
+        let teams = shape.threads * VALUES / shape.step_columns();
+        assert!(shape.rows().is_multiple_of(teams * QUAD), "{shape:?}");
+    }
+
+    #[test]
+    fn every_shape_fits_its_device_and_has_work_for_every_team() {
+        for kib in [32, 40, 48, 64] {
+            for subgroups in [4, 8] {
+                let matrices = Matrices { side: FRAGMENT, subgroups };
+                let device = Device::imagined(kib << 10, Some(matrices));
+                for tokens in 1..600 {
+                    for (experts, rows) in [(1, 40), (1, 4096), (1, 200_000), (32, 5760)] {
+                        assert_sound(&device, matrices, &plan(tokens, experts, rows));
+                    }
+                }
+            }
+        }
+    }
 }
