@@ -34,7 +34,7 @@ impl Path {
         let has_many = per_expert > device.tuned("product.most_streamed", MOST_STREAMED_PER_EXPERT);
         if let Some(matrices) = device.matrices
             && plan.precision != DType::F32
-            && (has_many || cost_on_matrices(device, matrices, plan) < cost_of_streaming(plan, streamed))
+            && (has_many || cost_on_matrices(matrices, plan) < cost_of_streaming(plan, streamed))
         {
             return Self { method: Method::Matrix(matrices), group_size: matrix::group_size(device, matrices, plan) };
         }
@@ -63,10 +63,9 @@ fn cost_of_streaming(plan: &ProductPlan, group_size: usize) -> f64 {
 }
 
 /// For a few slots of each expert, which cost no less than a whole fragment.
-fn cost_on_matrices(device: &Device, matrices: Matrices, plan: &ProductPlan) -> f64 {
+fn cost_on_matrices(matrices: Matrices, plan: &ProductPlan) -> f64 {
     // Apple's matrices, which are the small ones, multiply no faster than its threads do.
     let per_weight = if matrices.side == FRAGMENT { 1.5 } else { 4.0 };
-    let per_weight = per_weight * device.tuned("matrix.cost", 1) as f64;
     used_experts(plan) * expert_weights(plan) * per_weight + COST_OF_STARTING
 }
 

@@ -28,8 +28,12 @@ pub const PLANES: [Plane; 2] = [
     Plane { name: "scales", columns: BLOCK, entry_bytes: 1 },
 ];
 
+fn is_high(scale: u8) -> bool {
+    scale > HIGHEST_USUAL_SCALE
+}
+
 pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
-    let has_high_scales = packed.largest_scale > HIGHEST_USUAL_SCALE;
+    let has_high_scales = is_high(packed.largest_scale);
     Ok(Decoder {
         operands: if has_high_scales { USUAL_OPERANDS } else { "product/decoders/mxfp4_operands" },
         constants: vec![("HAS_HIGH_SCALES", has_high_scales.into())],
@@ -38,7 +42,7 @@ pub fn decoder(packed: Packed, shape: Shape) -> Result<Decoder> {
 }
 
 pub fn pack(tensors: Tensors, write: impl FnMut(usize, &[u8]) -> Result<()>) -> Result<()> {
-    let bias = if tensors.largest_scale > HIGHEST_USUAL_SCALE { 0 } else { SHORTFALL_BITS };
+    let bias = if is_high(tensors.largest_scale) { 0 } else { SHORTFALL_BITS };
     let push_row = |expert, row, [codes, scales]: &mut [Vec<u32>; 2]| {
         for block in 0..tensors.shape.columns / BLOCK {
             let (block_codes, scale) = tensors.block(expert, row, block);

@@ -20,7 +20,7 @@ pub const THREADS: usize = LEAST_THREADS;
 const LEAST_SUBGROUPS: usize = 4;
 
 /// The longest side that the override `matrix` allows, where zero is none. A software adapter has none unless it is
-/// asked, since it takes ten seconds to compile a shader with them.
+/// asked, since it takes up to minutes to compile a shader with them.
 fn longest_side(overrides: &Overrides, device_type: DeviceType) -> usize {
     let usual = if device_type == DeviceType::Cpu { 0 } else { FRAGMENT };
     overrides.get("matrix").unwrap_or(usual)
