@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail, ensure};
 use fastrand::Rng;
+use half::f16;
 use tokwren::{Backend, DType, Format, Weights};
 
 use super::{
@@ -80,6 +81,18 @@ fn uneven_rows(rng: &mut Rng, format: Format) -> Product {
     Product { out: DType::F32, ..Product::new(x, weights) }
 }
 
+/// Every other row is zeros under a large scale. The format's blocks must begin with that, and code zero as zero.
+fn zeros_with_a_scale(rng: &mut Rng, format: Format) -> Product {
+    let shape = MatrixShape::dense(20, format.block_weights());
+    let mut blocks = Blocks::random(rng, format, shape.rows, shape.columns, 1.0);
+    for block in blocks.bytes.chunks_exact_mut(format.bytes(shape.columns)).step_by(2) {
+        block.fill(0);
+        block[..size_of::<f16>()].copy_from_slice(&f16::MAX.to_le_bytes());
+    }
+    let x = Array::normal(rng, DType::F16, &[70, shape.columns], 1.0);
+    Product::new(x, Matrix { shape, stored: Stored::Blocks(blocks) })
+}
+
 fn stays_small<B: Backend>(backend: &B, rng: &mut Rng, format: Format) -> Result<()> {
     let is_widened = [Format::Q4_1, Format::Q3K, Format::Q2K].contains(&format);
     let most_growth = if is_widened { 2.0 } else { 1.08 };
@@ -147,6 +160,9 @@ fn add_format<B: Backend>(suite: &mut Suite<B>, blocks: Format) {
 pub fn add<B: Backend>(suite: &mut Suite<B>) {
     for &format in Format::ALL {
         add_format(suite, format);
+    }
+    for format in [Format::Q8_0, Format::Q4_1] {
+        suite.case(format!("formats/{format}/zeros-with-a-scale"), move |rng| zeros_with_a_scale(rng, format));
     }
     // Enough weights that a GPU's matrices pay for so few tokens.
     for (format, tokens) in [(WeightFormat::Blocks(Format::Q4K), 7), (WeightFormat::BF16, 13)] {

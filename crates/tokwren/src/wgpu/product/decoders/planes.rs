@@ -31,12 +31,16 @@ pub struct Plane {
 /// row, whose weights are divided by two to that power on matrices.
 pub const EXPONENTS: Plane = Plane { name: "exponents", columns: usize::MAX, entry_bytes: 1 };
 
-/// The entry of [`EXPONENTS`] for a row with this largest magnitude. It is `fitting_exponent` of `scaling.wgsl`.
+/// The entry of [`EXPONENTS`] for a row with this largest magnitude, as `fitting_exponent` of `scaling.wgsl` gives it.
 pub fn exponent_entry(largest: f32) -> u32 {
     const MANTISSA_BITS: u32 = 23;
     const BIAS: i32 = 127;
     const FITTED: i32 = 14;
     const LEAST: i32 = -126;
+    // Zeros may have any scale, which the least exponent would make infinite.
+    if largest == 0.0 {
+        return 0;
+    }
     let exponent = (largest.to_bits() >> MANTISSA_BITS) as i32 - BIAS;
     (exponent - FITTED).max(LEAST) as u32
 }
@@ -194,6 +198,7 @@ mod tests {
             let fitted = f64::from(largest) / 2_f64.powi(exponent.into());
             assert!((16_384.0..32_768.0).contains(&fitted), "{largest} becomes {fitted}");
         }
-        assert_eq!(exponent_entry(0.0) as i8, -126);
+        assert_eq!(exponent_entry(1e-44) as i8, -126);
+        assert_eq!(exponent_entry(0.0), 0);
     }
 }
