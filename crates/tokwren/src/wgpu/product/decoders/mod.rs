@@ -59,9 +59,10 @@ mod tests {
         let shape = Shape { experts: 3, rows: 64, columns: 512 };
         for &format in Format::ALL {
             let weights = shape.experts * shape.rows * shape.columns;
+            let exponents = shape.experts * shape.rows;
             let most = match format {
-                Format::Q2K => weights * 41 / 64,
-                Format::Q3K => weights * 37 / 64,
+                Format::Q2K => weights * 41 / 64 + exponents,
+                Format::Q3K => weights * 37 / 64 + exponents,
                 _ => format.bytes(weights) * 103 / 100,
             };
             assert!(packed_bytes(format, shape) <= most, "{format}");
