@@ -6,6 +6,7 @@ mod families;
 mod fields;
 mod file;
 mod timing;
+mod warm_up;
 
 use anyhow::{Context, Result, bail, ensure};
 use serde::Serialize;

@@ -9,7 +9,10 @@ use anyhow::{Context, Result};
 use fastrand::Rng;
 use tokwren::{Backend, Recording, Workspace};
 
-use super::benchmark::{Measured, median};
+use super::{
+    benchmark::{Measured, median},
+    warm_up::{keep_busy, slows_when_idle},
+};
 use crate::{
     device::{
         layout::Layout,
@@ -29,8 +32,6 @@ const MOST_COPIES: usize = 256;
 const LEAST_CALLS: usize = 16;
 /// A call that takes longer needs no company to hide that cost.
 const SLOW_CALL: Duration = Duration::from_millis(20);
-/// Outside CUDA, a GPU that has been idle takes a while to reach its full speed.
-const WGPU_WARM_UP: Duration = Duration::from_millis(300);
 /// Long enough that the host's part of a sample is small.
 const SAMPLE_SECONDS: f64 = 3e-3;
 const SAMPLES: usize = 9;
@@ -184,11 +185,8 @@ impl<B: Backend, P: Problem> Replayer<'_, B, P> {
     fn median_seconds(&mut self) -> Result<f64> {
         // The first replay also records.
         self.seconds(1)?;
-        if self.backend.name() == "wgpu" {
-            let started = Instant::now();
-            while started.elapsed() < WGPU_WARM_UP {
-                self.seconds(1)?;
-            }
+        if slows_when_idle(self.backend) {
+            keep_busy(|| self.seconds(1))?;
         }
 
         let estimate = self.seconds(1)?;

@@ -11,6 +11,7 @@ use tokwren_engine::{Draft, Engine, Options, RandomModel, Request};
 use crate::bench::{
     benchmark::{Benchmark, Measured, data_rng, median, microseconds},
     fields::plausible,
+    warm_up::{keep_busy, slows_when_idle},
 };
 
 /// A prompt of random tokens, to be continued by sampling.
@@ -67,11 +68,14 @@ impl StepCase {
         self.batch * (1 + self.drafts)
     }
 
-    /// An engine that is about to decode every sequence.
+    /// Of a sequence that is timed.
+    fn max_tokens(&self) -> usize {
+        Self::WARM_UP_STEPS + 1 + Self::MOST_STEPS + self.drafts
+    }
+
     fn engine<'b, B: Backend>(&self, backend: &'b mut B, model: &RandomModel) -> Result<Engine<'b, B>> {
-        let max_tokens = Self::WARM_UP_STEPS + 1 + Self::MOST_STEPS + self.drafts;
         let mut options = Options::default();
-        options.context = Some(self.context + max_tokens);
+        options.context = Some(self.context + self.max_tokens());
         options.max_batch = self.batch;
         options.cache_tokens = usize::MAX;
         options.step_tokens = Some(self.tokens());
@@ -87,11 +91,23 @@ impl StepCase {
         } else {
             engine.draft_at_random();
         }
-        let rng = &mut data_rng();
+        Ok(engine)
+    }
+
+    fn submit_batch<B: Backend>(&self, engine: &mut Engine<B>, rng: &mut Rng, max_tokens: usize) -> Result<()> {
         for _ in 0..self.batch {
             engine.submit_cached(request(rng, self.context, max_tokens))?;
         }
-        Ok(engine)
+        Ok(())
+    }
+
+    /// Decodes a batch of its own to the end, so that the contexts that are timed grow no longer for it.
+    fn rehearse<B: Backend>(&self, engine: &mut Engine<B>, rng: &mut Rng) -> Result<()> {
+        self.submit_batch(engine, rng, Self::WARM_UP_STEPS + self.drafts)?;
+        while !engine.is_idle() {
+            engine.step()?;
+        }
+        Ok(())
     }
 
     /// Takes the steps that are not timed, and returns the mean count of experts that a layer touched in them.
@@ -115,7 +131,15 @@ impl<B: Backend> Benchmark<B> for StepCase {
 
     fn measure(&self, backend: &mut B) -> Result<Measured> {
         let model = random_model(&self.model, &self.format, self.layers)?;
+        let slows_when_idle = slows_when_idle(backend);
         let mut engine = self.engine(backend, &model)?;
+        let rng = &mut data_rng();
+        if slows_when_idle {
+            // The first rehearsal also compiles kernels.
+            self.rehearse(&mut engine, rng)?;
+            keep_busy(|| self.rehearse(&mut engine, rng))?;
+        }
+        self.submit_batch(&mut engine, rng, self.max_tokens())?;
         let experts_touched = self.warm_up(&mut engine)?;
 
         let started = Instant::now();
@@ -144,6 +168,16 @@ pub struct PromptCase {
     tokens: usize,
 }
 
+impl PromptCase {
+    /// The microseconds that a new prompt takes.
+    fn read<B: Backend>(&self, engine: &mut Engine<B>, rng: &mut Rng) -> Result<f64> {
+        engine.submit(request(rng, self.tokens, 1))?;
+        let started = Instant::now();
+        while engine.step()?.is_empty() {}
+        Ok(microseconds(started.elapsed()))
+    }
+}
+
 impl<B: Backend> Benchmark<B> for PromptCase {
     fn validate(&self) -> Result<()> {
         plausible(&[("tokens", self.tokens)])
@@ -156,19 +190,18 @@ impl<B: Backend> Benchmark<B> for PromptCase {
         let mut options = Options::default();
         options.context = Some(self.tokens + 1);
         let model = random_model(&self.model, &self.format, self.layers)?;
+        let slows_when_idle = slows_when_idle(backend);
         let mut engine = Engine::random(backend, &model, &options)?;
 
         let rng = &mut data_rng();
-        let first_started = Instant::now();
-        let mut times = Vec::new();
-        for _ in 0..RUNS {
-            engine.submit(request(rng, self.tokens, 1))?;
-            let started = Instant::now();
-            while engine.step()?.is_empty() {}
-            times.push(microseconds(started.elapsed()));
-            if first_started.elapsed() >= ENOUGH_TIME {
-                break;
-            }
+        let started = Instant::now();
+        let has_time = || started.elapsed() < ENOUGH_TIME;
+        let mut times = vec![self.read(&mut engine, rng)?];
+        if slows_when_idle && has_time() {
+            keep_busy(|| self.read(&mut engine, rng))?;
+        }
+        while times.len() < RUNS && has_time() {
+            times.push(self.read(&mut engine, rng)?);
         }
         let bytes = model.step_bytes(1, self.tokens, self.tokens);
         Ok(Measured { tokens: Some(self.tokens), ..Measured::new(median(times), bytes) })
