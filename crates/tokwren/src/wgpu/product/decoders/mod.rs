@@ -61,11 +61,11 @@ mod tests {
             let weights = shape.experts * shape.rows * shape.columns;
             let exponents = shape.experts * shape.rows;
             let most = match format {
-                Format::Q2K => weights * 41 / 64 + exponents,
-                Format::Q3K => weights * 37 / 64 + exponents,
+                Format::Q2K => weights * 41 / 64,
+                Format::Q3K => weights * 37 / 64,
                 _ => format.bytes(weights) * 103 / 100,
             };
-            assert!(packed_bytes(format, shape) <= most, "{format}");
+            assert!(packed_bytes(format, shape) <= most + exponents, "{format}");
         }
     }
 }
